@@ -1,0 +1,1 @@
+"""Benchmarks of tpnorm beside its peers: ``python -m benchmarks.ops`` and ``benchmarks.blocks``."""

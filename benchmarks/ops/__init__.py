@@ -1,0 +1,1 @@
+"""The fused kernels beside eager PyTorch, torch.compile, Liger and flash-attn."""
