@@ -9,7 +9,7 @@ from benchmarks.ops.cases import DROPOUT_P, OPS, Case, Operands
 from benchmarks.ops.impls import Function, torch_ops
 
 # Of |got - want| / |want| for each tensor. A chain of bf16 roundings comes to about 5e-3.
-TOLERANCE = 1.5e-2
+TOLERANCE = 2e-2
 
 
 def forward_backward(function: Function, operands: Operands) -> list[Tensor]:

@@ -4,6 +4,7 @@ A loader is called anew for every case, and raises ImportError if its library is
 """
 
 import functools
+import importlib
 import sys
 import types
 from collections.abc import Callable
@@ -87,7 +88,7 @@ def _liger() -> dict[str, Function]:
 def _import_flash_norm() -> Any:
     """flash-attn's Triton norm, which works without the package's CUDA extension."""
     try:
-        import flash_attn_2_cuda  # noqa: F401
+        importlib.import_module("flash_attn_2_cuda")
     except ImportError:
         sys.modules["flash_attn_2_cuda"] = types.ModuleType("flash_attn_2_cuda")
     from flash_attn.ops.triton import layer_norm

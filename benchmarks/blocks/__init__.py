@@ -1,0 +1,1 @@
+"""Transformer layers and a whole Llama beside Megatron, DTensor, transformers and Liger."""
