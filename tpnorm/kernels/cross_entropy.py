@@ -1,0 +1,84 @@
+"""Cross-entropy over one rank's columns of the logits.
+
+    loss    = lse - (1 - smoothing) * logit[label] - smoothing * mean(logits) + z * lse^2
+    dlogits = softmax * (1 + 2 z lse) - (1 - smoothing) * onehot - smoothing / vocabulary
+
+The first kernel gives each row's share of the three terms; the ranks merge them; the second kernel
+overwrites the logits with their gradient. Labels count from this rank's first column.
+"""
+
+import functools
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tpnorm.kernels import tiles
+from tpnorm.kernels.launch import Config, launch
+
+_LOWEST = tl.constexpr(-3.0e38)
+
+
+@triton.jit
+def logit_stats_kernel(
+    LOGITS: tl.tensor, LABELS: tl.tensor, STATS: tl.tensor, C: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    logits = LOGITS + row * C.width
+    # Each thread keeps a running maximum for its own 8 lanes, so the loop needs no barrier.
+    lanes = tl.arange(0, C.block // 8)[:, None] * 8 + tl.arange(0, 8)[None, :]
+    peak = tl.full((C.block // 8,), _LOWEST, tl.float32)
+    mass = tl.zeros((C.block // 8,), tl.float32)
+    total = tl.zeros((C.block // 8,), tl.float32)
+    for start in tl.range(0, C.width, C.block, num_stages=C.stages):
+        mask = start + lanes < C.width
+        x = tl.load(logits + start + lanes, mask, 0.0).to(tl.float32)
+        total += tl.sum(x, 1)
+        x = tl.where(mask, x, float("-inf"))
+        higher = tl.maximum(peak, tl.max(x, 1))
+        mass = mass * tl.exp(peak - higher) + tl.sum(tl.exp(x - higher[:, None]), 1)
+        peak = higher
+    top = tl.max(peak, 0)
+    label = tl.load(LABELS + row)
+    picked = tl.load(logits + label, (label >= 0) & (label < C.width), 0.0).to(tl.float32)
+    tl.store(STATS + row * 3, top + tl.log(tl.sum(mass * tl.exp(peak - top), 0)))
+    tl.store(STATS + row * 3 + 1, picked)
+    tl.store(STATS + row * 3 + 2, tl.sum(total, 0))
+
+
+@triton.jit
+def logit_grad_kernel(
+    LOGITS: tl.tensor, LABELS: tl.tensor, COUNTED: tl.tensor, STATS: tl.tensor,
+    hit: tl.float32, floor: tl.float32, z_loss: tl.float32, C: tl.constexpr,
+) -> None:  # fmt: skip
+    row = (tl.program_id(0) // C.across).to(tl.int64)
+    column = tl.program_id(0) % C.across * C.block + tl.arange(0, C.block)
+    at = LOGITS + row * C.width + column
+    lse = tl.load(STATS + row * 3)
+    x = tl.load(at, column < C.width, 0.0).to(tl.float32)
+    grad = tl.exp(x - lse) * (1.0 + 2.0 * z_loss * lse) - floor
+    grad = tl.where(column == tl.load(LABELS + row), grad - hit, grad)
+    tl.store(at, tl.where(tl.load(COUNTED + row) != 0, grad, 0.0), column < C.width)
+
+
+@functools.cache
+def _config(width: int, gradient: bool) -> Config:
+    tile = tiles.logits(width)
+    kernel = logit_grad_kernel if gradient else logit_stats_kernel
+    return Config(kernel, tile, width=width, across=tile.across(width))
+
+
+def logit_stats(logits: Tensor, labels: Tensor, stats: Tensor) -> None:
+    """Fill `stats[rows, 3]` with the log-sum-exp, the label's logit (or 0) and the logits' sum."""
+    rows, width = logits.shape
+    launch(_config(width, False), rows, logits.get_device(), (logits, labels, stats), (), ())
+
+
+def logit_grad_(
+    logits: Tensor, labels: Tensor, counted: Tensor, stats: Tensor, terms: tuple[float, ...]
+) -> None:
+    """`terms` are 1 - smoothing, smoothing / vocabulary and z. Rows not `counted` get zeros."""
+    rows, width = logits.shape
+    config = _config(width, True)
+    tensors = (logits, labels, counted, stats)
+    launch(config, rows * config.across, logits.get_device(), tensors, (), terms)

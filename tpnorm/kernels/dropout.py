@@ -1,0 +1,55 @@
+"""The dropout mask inside kernels.
+
+    bits[row, 8g : 8g + 8] = the 16-bit halves, low first, of Philox4x32-7(counter, key)
+    counter = (g, row's low word, row's high word, branch);  key = (seed's low word, high word)
+
+One Philox call serves the 8 elements that a thread loads at once. `tpnorm.ops.dropout` computes
+the same bits in PyTorch.
+"""
+
+import triton
+import triton.language as tl
+from torch import Size
+
+from tpnorm.kernels.spec import PHILOX_ROUNDS, NormSpec, keep_scale
+
+_ROUNDS = tl.constexpr(PHILOX_ROUNDS)
+
+
+def dropout_scalars(spec: NormSpec, shape: Size, rows: int) -> tuple[int | float, ...]:
+    """The kernels' arguments from `seed` to `scale1`."""
+    if not (spec.threshold or spec.threshold1):
+        return 0, 0, 1, 1, 0, 1.0, 0, 1.0
+    batch, inner = (shape[0], rows // (shape[0] * shape[1])) if spec.seq_dim else (1, 1)
+    return (
+        spec.seed, spec.row_offset, batch, inner,
+        spec.threshold, keep_scale(spec.threshold), spec.threshold1, keep_scale(spec.threshold1),
+    )  # fmt: skip
+
+
+@triton.jit
+def global_row(
+    row: tl.tensor, rows: tl.int64, offset: tl.int64, batch: tl.int64, inner: tl.int64,
+    C: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Number rows position by position, whichever of position and batch comes first in memory."""
+    if C.batch_first:
+        per_sample = rows // batch
+        within = row % per_sample
+        row = (within // inner * batch + row // per_sample) * inner + within % inner
+    return row + offset
+
+
+@triton.jit
+def dropout(
+    x: tl.tensor, seed: tl.int64, row: tl.tensor, start: tl.int32, branch: tl.constexpr,
+    threshold: tl.int32, scale: tl.float32,
+) -> tl.tensor:  # fmt: skip
+    """Drop from a [rows, block] tile that begins at column `start`, a multiple of 8."""
+    zero = tl.zeros((x.shape[0], x.shape[1] // 8), tl.uint32)
+    group = (start // 8 + tl.arange(0, x.shape[1] // 8)[None, :]).to(tl.uint32)
+    low, high = row.to(tl.uint32), (row >> 32).to(tl.uint32)
+    w0, w1, w2, w3 = tl.philox(seed, zero + group, zero + low, zero + high, zero + branch, _ROUNDS)
+    words = tl.join(tl.join(w0, w2), tl.join(w1, w3))
+    bits = tl.reshape(tl.join(words & 0xFFFF, words >> 16), x.shape).to(tl.int32)
+    return tl.where(bits >= threshold, x * scale, 0.0)

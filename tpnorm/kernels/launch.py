@@ -1,0 +1,161 @@
+"""Compiles kernel variants once and launches them with little host time.
+
+Triton's own call path works out a specialisation from every argument on every call, and compiles
+again when an integer changes its divisibility. Here a variant depends on dtypes, alignment and
+the kernel's `Config` alone, so a new token count never compiles anything.
+
+A kernel lists its pointers (None where absent), then its row strides, then its other scalars,
+each annotated with its type, then one compile-time argument: the `Config`.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.compiler import ASTSource
+
+from tpnorm.kernels.tiles import Chip, Tile
+
+_POINTER_TYPES = {
+    torch.float32: "*fp32",
+    torch.float16: "*fp16",
+    torch.bfloat16: "*bf16",
+    torch.int64: "*i64",
+}
+
+
+class _Constants:
+    """A `Config` as its kernel sees it."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self.__dict__.update({name: tl.constexpr(value) for name, value in values.items()})
+        self._name = "_".join(f"{name}_{value}" for name, value in sorted(values.items()))
+
+    def __repr__(self) -> str:  # Triton keys its disk cache on this.
+        return self._name
+
+
+class Config:
+    """A kernel's compile-time values as attributes, with the variants compiled for them.
+
+    Build these in a cached function: finding a variant again starts from the same object.
+    """
+
+    def __init__(self, kernel: Any, tile: Tile, **values: Any) -> None:
+        values.update(tile._asdict())
+        self.__dict__.update(values)
+        self.kernel = kernel
+        self.tile = tile
+        self.constants = _Constants(values)
+        self.variants: dict[tuple[Any, ...], Any] = {}
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+class Variant(NamedTuple):
+    """Everything that selects one binary."""
+
+    config: Config
+    dtypes: Sequence[torch.dtype | None]
+    aligned: bool  # every pointer, to 16 bytes
+    strides: int  # how many stride arguments there are
+    stride_multiple: int
+
+
+def is_interpreted(kernel: Any) -> bool:
+    """Whether the kernel was defined under TRITON_INTERPRET=1."""
+    return not isinstance(kernel, triton.JITFunction)
+
+
+def compile_variant(variant: Variant, target: Any = None) -> Any:
+    """Build a variant for the current GPU, or ahead of time for a `GPUTarget`."""
+    config, dtypes = variant.config, variant.dtypes
+    signature, constants, attributes = {}, {}, {}
+    for index, parameter in enumerate(config.kernel.params):
+        name = parameter.name
+        if parameter.is_constexpr:
+            signature[name], constants[name] = "constexpr", config.constants
+        elif index >= len(dtypes):
+            signature[name] = parameter.annotation_type
+            if index < len(dtypes) + variant.strides:
+                attributes[(index,)] = [["tt.divisibility", variant.stride_multiple]]
+        elif (dtype := dtypes[index]) is None:
+            signature[name], constants[name] = "constexpr", None  # type: ignore[assignment]
+        else:
+            signature[name] = _POINTER_TYPES[dtype]
+            if variant.aligned:
+                attributes[(index,)] = [["tt.divisibility", 16]]
+    source = ASTSource(config.kernel, signature, constants, attributes)
+    return triton.compile(source, target, {"num_warps": config.tile.warps, "num_stages": 1})
+
+
+def launch(
+    config: Config,
+    programs: int,
+    device: int,
+    tensors: Sequence[Tensor | None],
+    strides: Sequence[int],
+    scalars: Sequence[int | float],
+) -> None:
+    """Run `programs` programs on the current stream of GPU `device` (-1: the interpreter)."""
+    if not programs:
+        return
+    if device < 0 or is_interpreted(config.kernel):
+        config.kernel[(programs,)](*tensors, *strides, *scalars, config.constants)
+        return
+    if device != torch._C._cuda_getDevice():
+        with torch.cuda.device(device):
+            launch(config, programs, device, tensors, strides, scalars)
+        return
+
+    pointers: list[int | None] = []
+    key: list[Any] = []
+    address_bits, stride_bits = 0, 8
+    for tensor in tensors:
+        if tensor is None:
+            pointers.append(None)
+            key.append(None)
+        else:
+            address = tensor.data_ptr()
+            address_bits |= address
+            pointers.append(address)
+            key.append(tensor.dtype)
+    for stride in strides:
+        stride_bits |= stride
+    aligned, multiple = not address_bits & 15, stride_bits & -stride_bits
+    full_key = (device, aligned, multiple, *key)
+    found = config.variants.get(full_key)
+    if found is None:
+        binary = compile_variant(Variant(config, key, aligned, len(strides), multiple))
+        found = (binary.run, binary.function, binary.packed_metadata, binary)
+        config.variants[full_key] = found
+    stream = torch._C._cuda_getCurrentRawStream(device)
+    found[0](
+        programs, 1, 1, stream, found[1], found[2], None, None, None,
+        *pointers, *strides, *scalars, None,
+    )  # fmt: skip
+
+
+@functools.cache
+def chip(device: int) -> Chip:
+    """What the launch rules need to know of a GPU. The interpreter counts as a tiny one."""
+    if device < 0:
+        return Chip(processors=2, shared_bytes=0)
+    properties = triton.runtime.driver.active.utils.get_device_properties(device)
+    return Chip(properties["multiprocessor_count"], properties["max_shared_mem"])
+
+
+def as_rows(tensor: Tensor | None, width: int) -> tuple[Tensor | None, int]:
+    """A tensor whose rows are contiguous and evenly spaced, and that spacing. Copies if it must."""
+    if tensor is None or tensor.is_contiguous():
+        return tensor, width
+    rows = tensor.reshape(-1, width)
+    if rows.stride(1) != 1 or rows.shape[0] == 1:
+        return rows.contiguous(), width
+    return rows, rows.stride(0)

@@ -1,0 +1,199 @@
+"""The forward kernel of every norm.
+
+    h = row_scale * (dropout(x + x_bias) + dropout(x1)) + residual       rounded as it is stored
+    n = (h - mean) * rstd,   rstd = (mean((h - mean)^2) + eps)^-1/2      mean = 0 in RMSNorm
+    y = n * weight + bias,   y1 = n * weight1 + bias1
+
+A row too wide for one program takes two launches. The first stores h and the moments of each
+piece of the row; the second merges the moments and normalises.
+"""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tpnorm.kernels import tiles
+from tpnorm.kernels.blocks import (
+    TRITON_DTYPES,
+    load_rows,
+    load_vector,
+    load_weight,
+    round_before_weight,
+    row_sum,
+)
+from tpnorm.kernels.dropout import dropout, dropout_scalars, global_row
+from tpnorm.kernels.launch import Config, as_rows, launch
+from tpnorm.kernels.spec import NormSpec
+
+
+@triton.jit
+def _moments(values: tl.tuple, first: tl.int32, C: tl.constexpr) -> tl.tuple:
+    """The mean of a program's columns, and their sum of squares about it."""
+    mean = tl.zeros((C.rows, 1), tl.float32)
+    if C.centered:
+        total = values[0]
+        for chunk in tl.static_range(1, C.chunks):
+            total += values[chunk]
+        mean = row_sum(total) / tl.minimum(C.width - first, C.chunks * C.block)
+    squares = tl.zeros((C.rows, C.block), tl.float32)
+    for chunk in tl.static_range(C.chunks):
+        value = values[chunk]
+        if C.centered:
+            column = first + chunk * C.block + tl.arange(0, C.block)[None, :]
+            value = tl.where(column < C.width, value - mean, 0.0)
+        squares += value * value
+    return mean, row_sum(squares)
+
+
+@triton.jit
+def _merge_moments(PIECES: tl.tensor, row: tl.tensor, live: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    piece = tl.arange(0, C.across_block)[None, :]
+    mask = live & (piece < C.across)
+    means = tl.load(PIECES + (row * C.across + piece) * 2, mask, 0.0)
+    squares = tl.load(PIECES + (row * C.across + piece) * 2 + 1, mask, 0.0)
+    span: tl.constexpr = C.chunks * C.block
+    count = tl.maximum(tl.minimum(C.width - piece * span, span), 0).to(tl.float32)
+    mean = row_sum(means * count) / C.width
+    return mean, row_sum(squares + count * (means - mean) * (means - mean))
+
+
+@triton.jit
+def _affine(
+    normed: tl.tensor, W: tl.tensor, B: tl.tensor, column: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    y = normed * load_weight(W, column, C)
+    if B is not None:
+        y += load_vector(B, column, C.width)
+    return y
+
+
+@triton.jit
+def norm_forward_kernel(
+    X: tl.tensor, X1: tl.tensor, RESIDUAL: tl.tensor, ROW_SCALE: tl.tensor, X_BIAS: tl.tensor,
+    SEED: tl.tensor, H: tl.tensor, W: tl.tensor, B: tl.tensor, W1: tl.tensor, B1: tl.tensor,
+    Y: tl.tensor, Y1: tl.tensor, STATS: tl.tensor, PIECES: tl.tensor,
+    x_stride: tl.int64, x1_stride: tl.int64, residual_stride: tl.int64,
+    rows: tl.int64, eps: tl.float32,
+    seed: tl.int64, row_offset: tl.int64, batch: tl.int64, inner: tl.int64,
+    threshold: tl.int32, scale: tl.float32, threshold1: tl.int32, scale1: tl.float32,
+    C: tl.constexpr,
+) -> None:  # fmt: skip
+    piece = tl.program_id(0) % C.across
+    first = piece * (C.chunks * C.block)
+    row = (tl.program_id(0) // C.across).to(tl.int64) * C.rows + tl.arange(0, C.rows)[:, None]
+    live = row < rows
+    if SEED is not None:
+        seed = tl.load(SEED)
+    mask_row = global_row(row, rows, row_offset, batch, inner, C)
+
+    # All loads come before any store: the compiler cannot move one past the other.
+    values = ()
+    for chunk in tl.static_range(C.chunks):
+        start = first + chunk * C.block
+        column = start + tl.arange(0, C.block)[None, :]
+        mask = live & (column < C.width)
+        h = load_rows(X, x_stride, row, column, mask)
+        if X_BIAS is not None:
+            h += load_vector(X_BIAS, column, C.width)
+        if C.dropout:
+            h = dropout(h, seed, mask_row, start, 0, threshold, scale)
+        if X1 is not None:
+            x1 = load_rows(X1, x1_stride, row, column, mask)
+            if C.dropout:
+                x1 = dropout(x1, seed, mask_row, start, 1, threshold1, scale1)
+            h += x1
+        if ROW_SCALE is not None:
+            h *= tl.load(ROW_SCALE + row, live, 0.0).to(tl.float32)
+        if RESIDUAL is not None:
+            h += load_rows(RESIDUAL, residual_stride, row, column, mask)
+        if H is not None:
+            h = h.to(H.dtype.element_ty).to(tl.float32)
+        values += (h,)
+    if H is not None:
+        for chunk in tl.static_range(C.chunks):
+            column = first + chunk * C.block + tl.arange(0, C.block)[None, :]
+            tl.store(H + row * C.width + column, values[chunk], live & (column < C.width))
+
+    if Y is None:
+        mean, squares = _moments(values, first, C)
+        tl.store(PIECES + (row * C.across + piece) * 2, mean, live)
+        tl.store(PIECES + (row * C.across + piece) * 2 + 1, squares, live)
+    else:
+        if PIECES is None:
+            mean, squares = _moments(values, first, C)
+        else:
+            mean, squares = _merge_moments(PIECES, row, live, C)
+        rstd = tl.rsqrt(squares / C.width + eps)
+        for chunk in tl.static_range(C.chunks):
+            column = first + chunk * C.block + tl.arange(0, C.block)[None, :]
+            mask = live & (column < C.width)
+            normed = round_before_weight((values[chunk] - mean) * rstd, C)
+            tl.store(Y + row * C.width + column, _affine(normed, W, B, column, C), mask)
+            if Y1 is not None:
+                tl.store(Y1 + row * C.width + column, _affine(normed, W1, B1, column, C), mask)
+        if STATS is not None:
+            tl.store(STATS + row, rstd, live & (piece == 0))
+            if C.centered:
+                tl.store(STATS + rows + row, mean, live & (piece == 0))
+
+
+@functools.cache
+def _config(
+    width: int,
+    centered: bool,
+    zero_centered: bool,
+    round_dtype: torch.dtype | None,
+    dropout: bool,
+    seq_dim: int,
+) -> Config:
+    tile = tiles.norm_forward(width)
+    across = tile.across(width)
+    return Config(
+        norm_forward_kernel, tile, width=width, across=across,
+        across_block=tiles.power_of_two(across), centered=centered, zero_centered=zero_centered,
+        rounding=TRITON_DTYPES[round_dtype], dropout=dropout, batch_first=dropout and seq_dim == 1,
+    )  # fmt: skip
+
+
+def norm_forward(
+    spec: NormSpec,
+    x: Tensor,
+    x1: Tensor | None,
+    residual: Tensor | None,
+    row_scale: Tensor | None,
+    vectors: tuple[Tensor | None, ...],
+    seed: Tensor | None,
+    outputs: tuple[Tensor, Tensor | None, Tensor | None, Tensor | None],
+) -> None:
+    """Fill the contiguous `outputs`: y, y1, h and the statistics (rstd, then LayerNorm's mean).
+
+    `vectors` are x_bias, weight, bias, weight1 and bias1. They and `row_scale` are contiguous.
+    """
+    y, y1, h, stats = outputs
+    x_bias, weight, bias, weight1, bias1 = vectors
+    shape, device = x.shape, x.get_device()
+    width = shape[-1]
+    rows = x.numel() // width
+    drops = spec.threshold > 0 or spec.threshold1 > 0
+    options = (width, spec.centered, spec.zero_centered, spec.round_dtype)
+    config = _config(*options, drops, spec.seq_dim)
+    programs = -(-rows // config.rows) * config.across
+    source, x_stride = as_rows(x, width)
+    x1, x1_stride = as_rows(x1, width)
+    residual, residual_stride = as_rows(residual, width)
+
+    inputs = (source, x1, residual, row_scale, x_bias, seed, h)
+    strides = (x_stride, x1_stride, residual_stride)
+    scalars = (rows, spec.eps, *dropout_scalars(spec, shape, rows))
+    pieces = None
+    if config.across > 1:
+        pieces = x.new_empty((rows, config.across, 2), dtype=torch.float32)
+        launch(config, programs, device, (*inputs, *[None] * 7, pieces), strides, scalars)
+        config = _config(*options, False, 0)
+        inputs = (source if h is None else h, None, None, None, None, None, None)
+        strides = (x_stride if h is None else width, width, width)
+    tensors = (*inputs, weight, bias, weight1, bias1, y, y1, stats, pieces)
+    launch(config, programs, device, tensors, strides, scalars)

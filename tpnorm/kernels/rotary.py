@@ -1,0 +1,100 @@
+"""Splits packed QKV into heads and applies RoPE on the way, or does the reverse for gradients.
+
+    [a | b] -> [a cos - b sin | b cos + a sin],   angle = position * frequency
+
+A packed row is, for each KV group, its query heads, then its key head and its value head. The
+split tensors are [batch, heads, sequence, head_dim] with any strides.
+"""
+
+import functools
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tpnorm.kernels import tiles
+from tpnorm.kernels.launch import Config, launch
+
+
+@triton.jit
+def _move_head(
+    packed: tl.tensor, split: tl.tensor, cos: tl.tensor, sin: tl.tensor, mask: tl.tensor,
+    rotate: tl.constexpr, C: tl.constexpr,
+) -> None:  # fmt: skip
+    source, target = (split, packed) if C.reverse else (packed, split)
+    a, b = tl.load(source, mask), tl.load(source + C.half, mask)
+    if rotate:
+        a32, b32 = a.to(tl.float32), b.to(tl.float32)
+        tl.store(target, a32 * cos - b32 * sin, mask)
+        tl.store(target + C.half, b32 * cos + a32 * sin, mask)
+    else:
+        tl.store(target, a, mask)
+        tl.store(target + C.half, b, mask)
+
+
+@triton.jit
+def rotary_kernel(
+    PACKED: tl.tensor, Q: tl.tensor, K: tl.tensor, V: tl.tensor, FREQUENCIES: tl.tensor,
+    POSITIONS: tl.tensor,
+    q_batch: tl.int64, q_head: tl.int64, q_seq: tl.int64,
+    k_batch: tl.int64, k_head: tl.int64, k_seq: tl.int64,
+    v_batch: tl.int64, v_head: tl.int64, v_seq: tl.int64,
+    batch: tl.int32, length: tl.int32, C: tl.constexpr,
+) -> None:  # fmt: skip
+    group = tl.program_id(0) % C.groups
+    row = tl.program_id(0) // C.groups * C.rows + tl.arange(0, C.rows)[:, None]
+    b, s = (row // length, row % length) if C.batch_first else (row % batch, row // batch)
+    b, s = b.to(tl.int64), s.to(tl.int64)
+    lane = tl.arange(0, C.block)[None, :]
+    live = row < batch * length
+    mask = live & (lane < C.half)
+    rotate: tl.constexpr = FREQUENCIES is not None
+    cos, sin = 1.0, 0.0
+    if rotate:
+        position = s if POSITIONS is None else tl.load(POSITIONS + b * length + s, live, 0)
+        angle = position.to(tl.float32) * tl.load(FREQUENCIES + lane, lane < C.half, 0.0)
+        cos, sin = tl.cos(angle), -tl.sin(angle) if C.reverse else tl.sin(angle)
+
+    dim: tl.constexpr = 2 * C.half
+    packed = PACKED + (row.to(tl.int64) * C.groups + group) * (C.slots * dim) + lane
+    q = Q + b * q_batch + s * q_seq + group * C.queries * q_head + lane
+    for head in tl.range(C.queries, num_stages=C.stages):
+        _move_head(packed + head * dim, q + head * q_head, cos, sin, mask, rotate, C)
+    if K is not None:
+        k = K + b * k_batch + s * k_seq + group * k_head + lane
+        v = V + b * v_batch + s * v_seq + group * v_head + lane
+        _move_head(packed + C.queries * dim, k, cos, sin, mask, rotate, C)
+        _move_head(packed + (C.queries + 1) * dim, v, cos, sin, mask, False, C)
+
+
+@functools.cache
+def _config(dim: int, groups: int, queries: int, slots: int, seq_dim: int, reverse: bool) -> Config:
+    return Config(
+        rotary_kernel, tiles.rotary(dim), half=dim // 2, groups=groups, queries=queries,
+        slots=slots, batch_first=seq_dim == 1, reverse=reverse,
+    )  # fmt: skip
+
+
+def move_heads(
+    packed: Tensor,
+    heads: list[Tensor],
+    frequencies: Tensor | None,
+    positions: Tensor | None,
+    seq_dim: int,
+    reverse: bool,
+) -> None:
+    """Fill `heads` (q, k and v, or q alone) from the contiguous `packed`, or the reverse."""
+    heads = [head if head.stride(3) == 1 else head.contiguous() for head in heads]
+    batch, count, length, dim = heads[0].shape
+    groups = heads[1].shape[1] if len(heads) > 1 else 1
+    queries = count // groups
+    config = _config(dim, groups, queries, queries + len(heads) - 1, seq_dim, reverse)
+    # A dimension of size 1 may have any stride, which would only spoil the alignment.
+    strides = [
+        head.stride(axis) if head.shape[axis] > 1 else 0 for head in heads for axis in range(3)
+    ]
+    absent = 3 - len(heads)
+    tensors = (packed, *heads, *[None] * absent, frequencies, positions)
+    programs = tiles.ceil_div(batch * length, config.rows) * groups
+    strides += [0] * (3 * absent)
+    launch(config, programs, packed.get_device(), tensors, strides, (batch, length))

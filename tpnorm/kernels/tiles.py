@@ -1,0 +1,98 @@
+"""Launch shapes, from rules tuned with `python -m benchmarks.tune`.
+
+They depend on the width, the options and the chip, never on the number of rows or on a timing
+taken at run time, so reruns are bit-identical.
+"""
+
+from typing import NamedTuple
+
+
+class Chip(NamedTuple):
+    processors: int
+    shared_bytes: int  # per program
+
+
+class Tile(NamedTuple):
+    """A program works on `rows` rows of `chunks * block` columns at a time.
+
+    Triton's blocks are powers of two. Several small chunks cover a width such as 5120 with no
+    idle lanes. A row wider than all the chunks is split over several programs.
+    """
+
+    rows: int
+    block: int
+    chunks: int
+    warps: int
+    stages: int = 1  # depth of the row loop's pipeline
+    occupancy: int = 1  # persistent programs per multiprocessor
+    reload: bool = False  # read a row again from cache instead of holding it in registers
+
+    def across(self, width: int) -> int:
+        """How many programs share a row."""
+        return ceil_div(width, self.block * self.chunks)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(n: int) -> int:
+    """The least power of two that is at least `n`."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def cover(width: int) -> tuple[int, int]:
+    """The (block, chunks) with the fewest chunks that leave at most an eighth of the lanes idle."""
+    block = max(power_of_two(width), 8)
+    while block > 64 and ceil_div(width, block) * block * 7 > width * 8:
+        block //= 2
+    return block, ceil_div(width, block)
+
+
+def _fill(width: int, elements: int, per_thread: int) -> Tile:
+    """Whole rows, about `elements` to a program and `per_thread` to a thread."""
+    block, chunks = cover(width)
+    rows = max(1, elements // power_of_two(block * chunks), 256 // block)
+    warps = power_of_two(rows * block * chunks // (32 * per_thread))
+    return Tile(rows, block, chunks, min(warps, rows * block // 256, 16))
+
+
+def norm_forward(width: int) -> Tile:
+    if width > 32768:
+        return Tile(rows=1, block=8192, chunks=1, warps=8)
+    return _fill(width, 2048, 16)
+
+
+def norm_backward(width: int, column_bytes: int, sums: int, chip: Chip) -> Tile:
+    """`column_bytes` are read per element, and `sums` vectors accumulate in registers."""
+    if width * max(sums, 2) > 32768:
+        tile = Tile(rows=1, block=4096, chunks=1, warps=8)
+    elif width > 8192:
+        return _fill(width, 4096, 16)._replace(reload=True)
+    else:
+        tile = _fill(width, 4096, 16)
+    elements = tile.rows * tile.block * tile.chunks
+    occupancy = max(1, 8192 // elements)
+    buffers = (chip.shared_bytes - 8192) // (elements * column_bytes * occupancy)
+    return tile._replace(stages=max(1, min(3, buffers + 1)), occupancy=occupancy)
+
+
+def elementwise(width: int) -> Tile:
+    block = min(cover(width)[0], 1024)
+    return Tile(rows=1024 // block, block=block, chunks=1, warps=4, occupancy=8)
+
+
+def partial_sums(interpreted: bool) -> Tile:
+    if interpreted:  # where time goes by the number of programs
+        return Tile(rows=2, block=8192, chunks=1, warps=8)
+    return Tile(rows=128, block=32, chunks=1, warps=8)
+
+
+def rotary(head_dim: int) -> Tile:
+    block = power_of_two(head_dim // 2)
+    return Tile(rows=max(1, 1024 // block), block=block, chunks=1, warps=4, stages=3)
+
+
+def logits(width: int) -> Tile:
+    block = min(max(power_of_two(width), 256), 4096)
+    return Tile(rows=1, block=block, chunks=1, warps=min(block // 256, 8), stages=3)
