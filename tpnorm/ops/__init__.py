@@ -1,0 +1,1 @@
+"""Differentiable functions on one device: argument checks, autograd, and the PyTorch path."""

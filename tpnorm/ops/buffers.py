@@ -1,0 +1,71 @@
+"""Writing results into a caller's buffers."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from tpnorm.ops.checks import check_operand
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+
+def _may_overlap(a: Tensor, b: Tensor) -> bool:
+    (a_start, a_end), (b_start, b_end) = _span(a), _span(b)
+    return a_start < b_end and b_start < a_end
+
+
+def _coincide(a: Tensor, b: Tensor) -> bool:
+    same_layout = (a.shape, a.stride(), a.dtype) == (b.shape, b.stride(), b.dtype)
+    return same_layout and a.data_ptr() == b.data_ptr()
+
+
+def check_buffers(
+    buffers: dict[str, tuple[Tensor | None, torch.dtype | None]],
+    shape: Sequence[int],
+    x: Tensor,
+    needs_grad: bool,
+) -> None:
+    """`buffers` gives, by argument name, a buffer or None and the dtype of its result."""
+    seen: dict[str, Tensor] = {}
+    for name, (buffer, dtype) in buffers.items():
+        if buffer is None:
+            continue
+        check_operand(name, buffer, shape, x)
+        if buffer.dtype != dtype:
+            raise TypeError(f"{name} must have dtype {dtype}, got {buffer.dtype}")
+        if needs_grad or (torch.is_grad_enabled() and buffer.requires_grad):
+            raise ValueError(f"{name} cannot be used while gradients are recorded: use no_grad()")
+        if torch.compiler.is_compiling() or not buffer.numel():
+            continue
+        if any(step == 0 and size > 1 for size, step in zip(shape, buffer.stride(), strict=True)):
+            raise ValueError(f"{name} is an expanded tensor, whose elements share memory")
+        for other_name, other in seen.items():
+            solid = buffer.is_contiguous() and other.is_contiguous()
+            if buffer.data_ptr() == other.data_ptr() or (solid and _may_overlap(buffer, other)):
+                raise ValueError(f"{name} and {other_name} share memory")
+        seen[name] = buffer
+
+
+def direct_target(buffer: Tensor | None, inputs: Iterable[Tensor | None]) -> Tensor | None:
+    """`buffer`, if a kernel can write to it while it reads `inputs`: row for row, or apart."""
+    if buffer is None or not buffer.is_contiguous():
+        return None
+    for tensor in inputs:
+        if tensor is not None and _may_overlap(buffer, tensor) and not _coincide(buffer, tensor):
+            return None
+    return buffer
+
+
+def deliver(result: Tensor, buffer: Tensor | None) -> Tensor:
+    """The result in the caller's buffer, if there is one."""
+    if buffer is None:
+        return result
+    if result is not buffer:
+        return buffer.copy_(result)
+    if not buffer.is_inference():
+        torch.autograd.graph.increment_version(buffer)  # so that a graph that saved it notices
+    return buffer

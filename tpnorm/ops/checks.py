@@ -1,0 +1,112 @@
+"""Argument checks. Every message names the argument."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_KERNEL_DTYPES = frozenset(FLOAT_DTYPES[:3])
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def check_tensor(name: str, value: object) -> None:
+    if type(value) in _PLAIN:
+        return
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if hasattr(value, "device_mesh"):
+        raise TypeError(f"{name} must be a plain tensor, got a DTensor: pass {name}.to_local()")
+
+
+def check_dtype(name: str, dtype: object) -> None:
+    if dtype not in FLOAT_DTYPES:
+        raise TypeError(f"{name} must be float32, float16, bfloat16 or float64, got {dtype}")
+
+
+def check_input(name: str, x: Tensor) -> torch.Size:
+    """A floating-point tensor with at least one column. Returns its shape."""
+    if type(x) is not Tensor:
+        check_tensor(name, x)
+    if x.dtype not in _KERNEL_DTYPES:
+        check_dtype(name, x.dtype)
+    shape = x.shape
+    if not shape or shape[-1] == 0:
+        raise ValueError(f"{name} needs a last dimension of at least 1, got shape {tuple(shape)}")
+    return shape
+
+
+def check_operand(name: str, value: Tensor, shape: Sequence[int], x: Tensor) -> None:
+    """A floating-point tensor of `shape` that can be computed on together with `x`."""
+    if type(value) not in _PLAIN:
+        check_tensor(name, value)
+    if value.dtype not in _KERNEL_DTYPES:
+        check_result_dtype(name, value.dtype, x)
+    if value.shape != shape:
+        raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(value.shape)}")
+    if value.device != x.device:
+        raise ValueError(f"{name} is on {value.device}, but the input is on {x.device}")
+
+
+def check_twin(name: str, value: Tensor, shape: Sequence[int], x: Tensor) -> None:
+    """An operand that also has the dtype of `x`."""
+    check_operand(name, value, shape, x)
+    if value.dtype != x.dtype:
+        raise TypeError(f"{name} must have the input's dtype {x.dtype}, got {value.dtype}")
+
+
+def check_result_dtype(name: str, dtype: torch.dtype, x: Tensor) -> None:
+    check_dtype(name, dtype)
+    if dtype is torch.float64 and x.dtype is not torch.float64:
+        raise TypeError(f"{name} can be float64 only if the input is, and the input is {x.dtype}")
+
+
+def check_number(name: str, value: float, low: float, high: float = math.inf) -> None:
+    """A finite number from `low` to `high`."""
+    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, int | float)):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    if not low <= value <= high or value == math.inf:
+        bounds = f"finite and at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise ValueError(f"{name} must be {bounds}, got {value}")
+
+
+def check_integer(name: str, value: int, low: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
+        raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
+    if value < low:
+        raise ValueError(f"{name} must be at least {low}, got {value}")
+
+
+def check_seq_dim(seq_dim: int, ndim: int = 3) -> None:
+    if seq_dim not in (0, 1):
+        raise ValueError(f"seq_dim must be 0 or 1, got {seq_dim!r}")
+    if seq_dim == 1 and ndim < 3:
+        raise ValueError(f"seq_dim=1 needs [batch, sequence, ..., width], got {ndim} dimensions")
+
+
+def check_ids(name: str, ids: Tensor, device: torch.device) -> None:
+    check_tensor(name, ids)
+    if ids.dtype not in (torch.int64, torch.int32):
+        raise TypeError(f"{name} must be int64 or int32, got {ids.dtype}")
+    if ids.device != device:
+        raise ValueError(f"{name} is on {ids.device}, but the weights are on {device}")
+
+
+def can_read(tensor: Tensor) -> bool:
+    """Whether the host may look at the values: not while compiling or capturing a CUDA graph."""
+    if torch.compiler.is_compiling() or tensor.is_meta:
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def check_id_range(name: str, ids: Tensor, size: int, ignore_index: int | None = None) -> None:
+    """Waits for the device. Where the host cannot read, the device asserts instead."""
+    wrong = (ids < 0) | (ids >= size)
+    if ignore_index is not None:
+        wrong = wrong & (ids != ignore_index)
+    if not can_read(ids):
+        torch._assert_async(~wrong.any(), f"{name} has an id outside the vocabulary")
+    elif wrong.any():
+        ignored = "" if ignore_index is None else f" or {ignore_index}"
+        raise ValueError(f"{name} must be from 0 to {size - 1}{ignored}, got {int(ids[wrong][0])}")

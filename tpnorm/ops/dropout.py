@@ -1,0 +1,115 @@
+"""Dropout seeds, and the mask in PyTorch. `tpnorm.kernels.dropout` defines the bits."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tpnorm.kernels.spec import DROPOUT_STEPS, PHILOX_ROUNDS
+from tpnorm.ops.checks import check_integer, check_number, check_seq_dim
+
+Seed = int | Tensor | None
+
+_WORD = 0xFFFFFFFF
+_SEED_LIMIT = 2**63 - 1
+
+
+def drop_threshold(name: str, p: float) -> int:
+    """The rate in steps of 1/65536."""
+    check_number(name, p, 0, 1)
+    return int(p * DROPOUT_STEPS + 0.5)
+
+
+def draw_seed(x: Tensor) -> int | Tensor:
+    """A seed from torch's generator for the device of `x`, without waiting for that device."""
+    if not x.is_cuda or torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing():
+        return torch.randint(_SEED_LIMIT, (), device=x.device)
+    # A GPU generator is a seed and an offset, both kept on the host: stepping it saves a launch.
+    generator = torch.cuda.default_generators[x.get_device()]
+    offset = generator.get_offset() + 4
+    generator.set_offset(offset)
+    mixed = generator.initial_seed() * 0xD1342543DE82EF95 + offset * 0x9E3779B97F4A7C15
+    return mixed & _SEED_LIMIT
+
+
+def split_seed(seed: int | Tensor, x: Tensor) -> tuple[int, Tensor | None]:
+    """A caller's seed as a signed 64-bit number, or else as a tensor beside `x`."""
+    if isinstance(seed, Tensor):
+        if seed.dtype != torch.int64 or seed.numel() != 1:
+            raise TypeError(
+                f"a seed tensor must hold one int64, got {seed.dtype} of shape {tuple(seed.shape)}"
+            )
+        if seed.device != x.device:
+            raise ValueError(f"seed is on {seed.device}, but the input is on {x.device}")
+        return 0, seed.reshape(()).clone()  # the caller may step it before backward runs
+    check_integer("seed", seed, -(2**63))
+    if seed <= _SEED_LIMIT:
+        return seed, None
+    if seed >= 2**64:
+        raise ValueError(f"seed must fit in 64 bits, got {seed}")
+    return seed - 2**64, None
+
+
+def philox(counter: Sequence[Tensor], seed: int | Tensor, rounds: int) -> list[Tensor]:
+    """Philox4x32 on 32-bit words held in int64. Products wrap, which keeps their 64 bits right."""
+    c0, c1, c2, c3 = counter
+    k0, k1 = seed & _WORD, (seed >> 32) & _WORD
+    for _ in range(rounds):
+        a, b = c0 * 0xD2511F53, c2 * 0xCD9E8D57
+        c0, c1 = ((b >> 32) & _WORD) ^ c1 ^ k0, b & _WORD
+        c2, c3 = ((a >> 32) & _WORD) ^ c3 ^ k1, a & _WORD
+        k0, k1 = (k0 + 0x9E3779B9) & _WORD, (k1 + 0xBB67AE85) & _WORD
+    return [c0, c1, c2, c3]
+
+
+def keep_mask(
+    shape: Sequence[int],
+    threshold: int,
+    seed: int | Tensor,
+    row_offset: int,
+    seq_dim: int,
+    branch: int,
+    device: torch.device,
+) -> Tensor:
+    *leading, width = shape
+    row = torch.arange(math.prod(leading), device=device) + row_offset
+    if seq_dim == 1:
+        row = row.view(leading[1], leading[0], *leading[2:]).transpose(0, 1)
+    row = row.reshape(*leading, 1)
+    group = torch.arange((width + 7) // 8, device=device)
+    words = philox((group, row & _WORD, row >> 32, row.new_full((), branch)), seed, PHILOX_ROUNDS)
+    kept = [half >= threshold for word in words for half in (word & 0xFFFF, word >> 16)]
+    return torch.stack(kept, -1).flatten(-2)[..., :width]
+
+
+def dropout_mask(
+    shape: Sequence[int],
+    p: float,
+    *,
+    seed: int | Tensor,
+    row_offset: int = 0,
+    seq_dim: int = 0,
+    branch: int = 0,
+    device: torch.device | str | int | None = None,
+) -> Tensor:
+    """The boolean mask, true where kept, that the norms use for these arguments.
+
+    `branch=1` gives the mask of `parallel_add_norm`'s second input. Kept elements are scaled by
+    `1 / (1 - q)`, where q is `p` rounded to a multiple of 1/65536.
+    """
+    if not isinstance(shape, Sequence) or not shape:
+        raise ValueError(f"shape must be a sequence of at least one size, got {shape!r}")
+    for size in shape:
+        check_integer("each size in shape", size, 0)
+    threshold = drop_threshold("p", p)
+    check_integer("row_offset", row_offset, 0)
+    check_seq_dim(seq_dim, len(shape))
+    if branch not in (0, 1):
+        raise ValueError(f"branch must be 0 or 1, got {branch!r}")
+    if device is None and isinstance(seed, Tensor):
+        device = seed.device
+    place = torch.empty(0, device=device)
+    number, tensor = split_seed(seed, place)
+    seed = number if tensor is None else tensor
+    return keep_mask(shape, threshold, seed, row_offset, seq_dim, branch, place.device).contiguous()
