@@ -1,0 +1,127 @@
+"""Creates and initialises shards, and hides whether they are plain tensors or DTensors."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from tpnorm.parallel.group import Group, chunk_range
+from tpnorm.parallel.layout import Layout
+
+_INIT_BLOCK = 2**22  # elements drawn at a time
+
+
+def unwrap(tensor: Any) -> Any:
+    """The local tensor, outside autograd. Much cheaper than `to_local`."""
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def to_local(parameter: Any) -> Any:
+    """The local tensor, differentiably."""
+    return parameter.to_local() if isinstance(parameter, DTensor) else parameter
+
+
+def operand(parameter: Any) -> Any:
+    """What to pass to an autograd function that calls `unwrap` and `as_gradient`."""
+    return to_local(parameter) if torch.compiler.is_compiling() else parameter
+
+
+def describe(parameter: Tensor) -> tuple[torch.Size, torch.dtype, Any]:
+    """What `as_gradient` needs to know, without keeping the parameter's memory."""
+    spec = parameter._spec if isinstance(parameter, DTensor) else None
+    return unwrap(parameter).shape, parameter.dtype, spec
+
+
+def as_gradient(local: Tensor, description: tuple[torch.Size, torch.dtype, Any]) -> Tensor:
+    """A local gradient in the shape, dtype and kind of its parameter."""
+    shape, dtype, spec = description
+    if local.shape != shape:
+        local = local.view(shape)
+    if local.dtype is not dtype:
+        local = local.to(dtype)
+    return local if spec is None else DTensor(local, spec, requires_grad=False)
+
+
+def to_group_kind(local: Tensor, layout: Layout, group: Group) -> Tensor:
+    """`local` as a DTensor, if the group is a mesh."""
+    if group.mesh is None:
+        return local
+    if not local.is_meta and local.device.type != group.mesh.device_type:
+        raise ValueError(
+            f"device is {local.device}, but tp_group is a mesh of {group.mesh.device_type} devices"
+        )
+    placement = Replicate() if layout.dim is None else Shard(layout.dim)
+    whole = torch.empty(layout.stored_shape, device="meta")
+    return DTensor.from_local(
+        local, group.mesh, [placement], run_check=False, shape=whole.shape, stride=whole.stride()
+    )
+
+
+def add_parameter(
+    module: Any, name: str, layout: Layout, device: Any, dtype: torch.dtype | None
+) -> None:
+    """Register this rank's uninitialised shard, and its layout."""
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise TypeError(f"dtype must be a floating-point torch.dtype, got {dtype}")
+    sharding = module._sharding
+    group = sharding.group
+    if device is None and group.mesh is not None and torch.get_default_device().type == "cpu":
+        device = group.mesh.device_type
+    shape = [len(span) for span in _group_box(layout, group)]
+    local = torch.empty(shape, device=device, dtype=dtype)
+    module.register_parameter(name, nn.Parameter(to_group_kind(local, layout, group)))
+    sharding.layouts[name] = layout
+    if layout.dim is None:
+        sharding.replicated.append(name)
+
+
+def _group_box(layout: Layout, group: Group) -> list[range]:
+    box = [range(size) for size in layout.stored_shape]
+    if layout.dim is not None:
+        box[layout.dim] = chunk_range(len(box[layout.dim]), group.size, group.rank)
+    return box
+
+
+def local_box(tensor: Tensor, layout: Layout, group: Group) -> list[range]:
+    """Which indices of the stored whole this rank holds, also after FSDP2 has cut it further."""
+    if not isinstance(tensor, DTensor):
+        return _group_box(layout, group)
+    box = _group_box(layout, group if group.mesh is None else Group(None))
+    mesh = tensor.device_mesh
+    for axis in reversed(range(mesh.ndim)):  # tensor parallelism is the last axis, and cuts first
+        dim = getattr(tensor.placements[axis], "dim", None)
+        if dim is not None:
+            part = chunk_range(len(box[dim]), mesh.size(axis), mesh.get_local_rank(axis))
+            box[dim] = box[dim][part.start : part.stop]
+    return box
+
+
+def as_slices(box: list[range]) -> tuple[slice, ...]:
+    return tuple(slice(span.start, span.stop) for span in box)
+
+
+@torch.no_grad()
+def init_random(module: Any, name: str, fill: Callable[..., Tensor]) -> None:
+    """Give a shard its slice of a whole that does not depend on the group size.
+
+    One number from torch's generator seeds the whole, block by block, so a rank draws only the
+    blocks it needs. `fill(tensor, generator)` draws one block.
+    """
+    parameter, layout = getattr(module, name), module._sharding.layouts[name]
+    local = unwrap(parameter)
+    if local.is_meta:
+        return
+    seed = int(torch.randint(2**62, (), device="cpu"))
+    rows, *rest = local_box(parameter, layout, module._sharding.group)
+    total, *row_shape = layout.stored_shape
+    step = max(1, _INIT_BLOCK // math.prod(row_shape))
+    generator = torch.Generator(local.device)
+    for top in range(rows.start // step * step, rows.stop, step):
+        block = local.new_empty((min(step, total - top), *row_shape), dtype=torch.float32)
+        fill(block, generator.manual_seed(seed + top))
+        start, stop = max(top, rows.start), min(top + step, rows.stop)
+        piece = block[as_slices([range(start - top, stop - top), *rest])]
+        local[start - rows.start : stop - rows.start] = piece

@@ -1,0 +1,125 @@
+"""Unsharded views of a module's tensors, by name."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from tpnorm.parallel import comm
+from tpnorm.parallel.collectives import pad_end
+from tpnorm.parallel.group import Group, chunk_range
+from tpnorm.parallel.layout import Layout, sharding_of
+from tpnorm.parallel.parameters import as_slices, local_box, unwrap
+
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")  # by torch.compile and checkpoint_wrapper
+
+
+class Entry(NamedTuple):
+    """A parameter or buffer, and how it is split."""
+
+    name: str
+    tensor: Tensor
+    layout: Layout
+    group: Group
+    main_grad: bool
+
+    @property
+    def grad(self) -> Tensor | None:
+        return getattr(self.tensor, "main_grad", None) if self.main_grad else self.tensor.grad
+
+
+def entries(module: nn.Module, prefix: str = "") -> Iterator[Entry]:
+    """Everything that `state_dict` has, named as if no wrapper stood in between."""
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"module must be an nn.Module, got {type(module).__name__}")
+    sharding = sharding_of(module)
+    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+        if tensor is None or name in module._non_persistent_buffers_set:
+            continue
+        if sharding is not None and name in sharding.layouts:
+            main_grad = sharding.main_grad and name == "weight"
+            yield Entry(prefix + name, tensor, sharding.layouts[name], sharding.group, main_grad)
+        else:
+            yield Entry(prefix + name, tensor, Layout(tuple(tensor.shape)), Group(None), False)
+    for name, child in module._modules.items():
+        if child is not None:
+            wrapper = name in _WRAPPED or isinstance(module, DistributedDataParallel)
+            yield from entries(child, prefix if wrapper else f"{prefix}{name}.")
+
+
+def gradient_entries(module: nn.Module) -> list[Entry]:
+    """The parameters that have a gradient, tied ones once."""
+    unique: dict[Tensor, Entry] = {}
+    for entry in entries(module):
+        if isinstance(entry.tensor, nn.Parameter) and entry.grad is not None:
+            unique.setdefault(entry.tensor, entry)
+    return list(unique.values())
+
+
+@torch.no_grad()
+def gather_whole(tensor: Any, layout: Layout, group: Group) -> Tensor:
+    """A new, unsharded copy of a parameter or of its gradient."""
+    on_mesh = isinstance(tensor, DTensor) and group.mesh is not None
+    whole = (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
+    if layout.dim is not None and group.size > 1 and not on_mesh:
+        size = layout.stored_shape[layout.dim]
+        most = len(chunk_range(size, group.size, 0))
+        shape = [most if dim == layout.dim else have for dim, have in enumerate(whole.shape)]
+        whole = pad_end(whole, layout.dim, most) if whole.numel() else whole.new_zeros(shape)
+        whole = comm.all_gather(whole, group, layout.dim).wait().narrow(layout.dim, 0, size)
+    if layout.packing is not None:
+        return layout.packing.separate(whole.reshape(layout.shape))
+    return whole.clone(memory_format=torch.contiguous_format)
+
+
+def full_state_dict(module: nn.Module) -> dict[str, Tensor]:
+    """Unsharded copies of the parameters and buffers, on every rank. All ranks must call it.
+
+    Linear weights have `nn.Linear`'s 2-D layout, with packed parts one after the other.
+    """
+    return {e.name: gather_whole(e.tensor, e.layout, e.group) for e in entries(module)}
+
+
+def full_grads(module: nn.Module) -> dict[str, Tensor]:
+    """Like `full_state_dict`, for the gradients of the parameters that have one."""
+    return {e.name: gather_whole(e.grad, e.layout, e.group) for e in gradient_entries(module)}
+
+
+def _local_part(entry: Entry, whole: Tensor) -> Tensor:
+    layout = entry.layout
+    if layout.packing is not None:
+        whole = layout.packing.interleave(whole).view(layout.stored_shape)
+    return whole[as_slices(local_box(entry.tensor, layout, entry.group))]
+
+
+@torch.no_grad()
+def load_full_state_dict(module: nn.Module, state: Mapping[str, Tensor]) -> None:
+    """Copy this rank's slices out of unsharded tensors. If anything is wrong, nothing is copied."""
+    targets = list(entries(module))
+    if not isinstance(state, Mapping):
+        raise TypeError(f"state must map names to tensors, got {type(state).__name__}")
+    given = {entry.tensor for entry in targets if entry.name in state}  # a tied one needs one name
+    missing = [entry.name for entry in targets if entry.tensor not in given]
+    unexpected = sorted(set(state) - {entry.name for entry in targets})
+    if missing or unexpected:
+        raise ValueError(
+            f"state does not fit: missing keys {missing}, unexpected keys {unexpected}"
+        )
+    targets = [entry for entry in targets if entry.name in state]
+    for entry in targets:
+        value, label = state[entry.name], f"state[{entry.name!r}]"
+        if not isinstance(value, Tensor) or isinstance(value, DTensor) or value.is_meta:
+            raise TypeError(f"{label} must be a plain tensor with data, got {type(value).__name__}")
+        if value.is_floating_point() != entry.tensor.is_floating_point():
+            raise TypeError(f"{label} is {value.dtype}, but the module's is {entry.tensor.dtype}")
+        if value.shape != entry.layout.shape:
+            raise ValueError(
+                f"{label} must have shape {entry.layout.shape}, got {tuple(value.shape)}"
+            )
+        if entry.tensor.is_meta:
+            raise ValueError(f"module's {entry.name} is on the meta device: call to_empty first")
+    for entry in targets:
+        unwrap(entry.tensor).copy_(_local_part(entry, state[entry.name]))
