@@ -1,0 +1,61 @@
+"""Tensor-parallel training layers on fused Triton kernels."""
+
+from tpnorm.layers.attention import ParallelAttention
+from tpnorm.layers.embedding import VocabParallelEmbedding
+from tpnorm.layers.linear import ColumnParallelLinear, RowParallelLinear
+from tpnorm.layers.loss import linear_cross_entropy
+from tpnorm.layers.mlp import SwiGLUMLP
+from tpnorm.layers.norm import AddLayerNorm, AddRMSNorm, LayerNorm, ParallelAddNorm, RMSNorm
+from tpnorm.layers.prenorm import PreNorm
+from tpnorm.llama.config import LlamaConfig
+from tpnorm.llama.model import Llama
+from tpnorm.ops.dropout import dropout_mask
+from tpnorm.ops.gated import geglu, swiglu
+from tpnorm.ops.norm import add_layer_norm, add_rms_norm, layer_norm, parallel_add_norm, rms_norm
+from tpnorm.parallel.clipping import clip_grad_norm_
+from tpnorm.parallel.coalescing import coalesce_grad_reduce
+from tpnorm.parallel.collectives import (
+    copy_to_group,
+    gather_sequence,
+    reduce_from_group,
+    reduce_scatter_sequence,
+    scatter_sequence,
+)
+from tpnorm.parallel.replication import replicate
+from tpnorm.parallel.state import full_grads, full_state_dict, load_full_state_dict
+
+__all__ = [
+    "AddLayerNorm",
+    "AddRMSNorm",
+    "ColumnParallelLinear",
+    "LayerNorm",
+    "Llama",
+    "LlamaConfig",
+    "ParallelAddNorm",
+    "ParallelAttention",
+    "PreNorm",
+    "RMSNorm",
+    "RowParallelLinear",
+    "SwiGLUMLP",
+    "VocabParallelEmbedding",
+    "add_layer_norm",
+    "add_rms_norm",
+    "clip_grad_norm_",
+    "coalesce_grad_reduce",
+    "copy_to_group",
+    "dropout_mask",
+    "full_grads",
+    "full_state_dict",
+    "gather_sequence",
+    "geglu",
+    "layer_norm",
+    "linear_cross_entropy",
+    "load_full_state_dict",
+    "parallel_add_norm",
+    "reduce_from_group",
+    "reduce_scatter_sequence",
+    "replicate",
+    "rms_norm",
+    "scatter_sequence",
+    "swiglu",
+]

@@ -1,0 +1,1 @@
+"""nn.Modules, made of `tpnorm.ops` and `tpnorm.parallel`."""

@@ -1,0 +1,41 @@
+"""What all layers share."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from tpnorm.ops.checks import check_seq_dim
+from tpnorm.parallel.group import TPGroup, as_group
+from tpnorm.parallel.layout import Sharding
+
+Device = torch.device | str | int | None
+
+
+class ParallelModule(nn.Module):
+    """A module on a tensor-parallel group, whose activations may be sharded along `seq_dim`."""
+
+    def __init__(self, tp_group: TPGroup, sequence_parallel: bool, seq_dim: int) -> None:
+        super().__init__()
+        check_seq_dim(seq_dim)
+        self._group = as_group(tp_group)
+        self._sharding = Sharding(self._group)
+        self.sequence_parallel = sequence_parallel
+        self.seq_dim = seq_dim
+
+    def _placement(self, device: Device, dtype: torch.dtype | None) -> dict[str, Any]:
+        """The keywords that put a child layer beside this one."""
+        return {
+            "tp_group": self._group,
+            "sequence_parallel": self.sequence_parallel,
+            "seq_dim": self.seq_dim,
+            "device": device,
+            "dtype": dtype,
+        }
+
+    def reset_parameters(self) -> None:
+        """Initialise as the constructor does."""
+        for child in self.children():
+            layers: Any = child if isinstance(child, nn.ModuleList) else [child]
+            for layer in layers:
+                layer.reset_parameters()

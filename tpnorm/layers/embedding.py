@@ -1,0 +1,82 @@
+"""The vocabulary-parallel embedding."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tpnorm.layers.base import Device, ParallelModule
+from tpnorm.ops import checks
+from tpnorm.parallel import debug
+from tpnorm.parallel.collectives import collective
+from tpnorm.parallel.group import TPGroup, check_even_split, chunk_range
+from tpnorm.parallel.layout import Layout
+from tpnorm.parallel.parameters import add_parameter, init_random, local_box, to_local, unwrap
+
+
+class VocabParallelEmbedding(ParallelModule):
+    """An embedding whose rows are split over the ranks, as `torch.chunk` splits them.
+
+    Whole ids `[s, b]` -> this rank's tokens `[s / tp, b, embedding_dim]`: forward reduce-scatters
+    and backward all-gathers. Without sequence parallelism forward all-reduces. Checking the ids
+    waits for the device.
+    """
+
+    weight: nn.Parameter
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        *,
+        padding_idx: int | None = None,
+        init_std: float = 1.0,
+        tp_group: TPGroup = None,
+        sequence_parallel: bool = True,
+        seq_dim: int = 0,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(tp_group, sequence_parallel, seq_dim)
+        checks.check_integer("num_embeddings", num_embeddings)
+        checks.check_integer("embedding_dim", embedding_dim)
+        checks.check_number("init_std", init_std, 0)
+        if padding_idx is not None:
+            checks.check_integer("padding_idx", padding_idx, -num_embeddings)
+            checks.check_number("padding_idx", padding_idx, -num_embeddings, num_embeddings - 1)
+            padding_idx %= num_embeddings
+        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self.padding_idx, self.init_std = padding_idx, init_std
+        rows = chunk_range(num_embeddings, self._group.size, self._group.rank)
+        self._start, self._stop = rows.start, rows.stop
+        add_parameter(self, "weight", Layout((num_embeddings, embedding_dim), 0), device, dtype)
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        init_random(self, "weight", lambda t, rng: t.normal_(0, self.init_std, generator=rng))
+        rows = local_box(self.weight, self._sharding.layouts["weight"], self._group)[0]
+        if self.padding_idx is not None and self.padding_idx in rows:
+            unwrap(self.weight)[self.padding_idx - rows.start] = 0
+
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dim}, tp={self._group.size}"
+
+    def forward(self, input_ids: Tensor, *, _checked: bool = False) -> Tensor:
+        group, weight = self._group, to_local(self.weight)
+        if not _checked:
+            checks.check_ids("input_ids", input_ids, weight.device)
+            debug.check_replicated("input_ids", input_ids, group)
+            checks.check_id_range("input_ids", input_ids, self.num_embeddings)
+        if group.size == 1:
+            return F.embedding(input_ids, weight, self.padding_idx)
+        if self.sequence_parallel:
+            check_even_split("input_ids", input_ids, self.seq_dim, group)
+        start, stop, padding = self._start, self._stop, self.padding_idx
+        padding = padding - start if padding is not None and start <= padding < stop else None
+        if start == stop:  # a rank with no rows still takes part in backward
+            weight = F.pad(weight, (0, 0, 0, 1))
+        elsewhere = (input_ids < start) | (input_ids >= stop)
+        found = F.embedding((input_ids - start).masked_fill(elsewhere, 0), weight, padding)
+        found = found.masked_fill_(elsewhere[..., None], 0)
+        steps = ("reduce_scatter", "gather") if self.sequence_parallel else ("sum", "keep")
+        return collective(found, group, self.seq_dim, *steps)

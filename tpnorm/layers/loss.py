@@ -1,0 +1,230 @@
+"""A vocabulary-parallel linear layer and cross-entropy that never holds all the logits.
+
+Forward takes the tokens in chunks. While it has a chunk's logits it turns them into their gradient
+and multiplies that out, so nothing is computed twice and backward only scales.
+"""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.distributed.distributed_c10d import _resolve_process_group
+from torch.distributed.tensor import DTensor, Shard
+
+from tpnorm.ops import checks
+from tpnorm.ops.backend import Backend, compute_dtype, refuse_double_backward, uses_triton
+from tpnorm.ops.cross_entropy import logit_grad_, logit_stats
+from tpnorm.ops.products import add_product_, product_dtype
+from tpnorm.parallel import comm, debug
+from tpnorm.parallel.group import Group, TPGroup, as_group, chunk_range
+from tpnorm.parallel.parameters import as_gradient, describe, operand, unwrap
+
+_CHUNK_LOGITS = 2**28
+
+
+def _chunk_rows(rows: int, columns: int) -> int:
+    """About a quarter of the rows at most, but enough for an efficient product."""
+    limit = min(max(_CHUNK_LOGITS // columns // 128 * 128, 128), max(rows // 4, 128))
+    return -(-limit // 128) * 128
+
+
+def _allocate(x: Tensor, weight: Tensor, x_grad: bool, weight_grad: bool) -> list[Tensor]:
+    wide = compute_dtype(x.dtype)
+    dweight = weight.new_empty(weight.shape if weight_grad else 0, dtype=wide)
+    return [x.new_empty((), dtype=wide), x.new_empty(x.shape if x_grad else 0), dweight]
+
+
+def _summed_loss(
+    x: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    counted: Tensor,
+    x_grad: bool,
+    weight_grad: bool,
+    vocab_size: int,
+    smoothing: float,
+    z_loss: float,
+    group_name: str,
+    triton: bool,
+) -> list[Tensor]:
+    """The sum of the rows' losses, this rank's partial gradient of x, and that of the weight."""
+    group = Group(_resolve_process_group(group_name) if group_name else None)  # type: ignore[arg-type]
+    loss, dx, dweight = _allocate(x, weight, x_grad, weight_grad)
+    if not len(x):
+        return [loss.zero_(), dx, dweight.zero_()]
+    terms = (1 - smoothing, smoothing / vocab_size, z_loss)
+    step = _chunk_rows(len(x), -(-vocab_size // group.size))
+    buffer = x.new_empty((min(step, len(x)), len(weight)))
+    all_stats = []
+    for start in range(0, len(x), step):
+        rows = slice(start, start + step)
+        chunk = x[rows]
+        logits = torch.mm(chunk, weight.t(), out=buffer[: len(chunk)])
+        stats = logit_stats(logits, labels[rows], triton)
+        if group.size > 1:
+            shares = comm.all_gather(stats[None], group).wait()
+            stats = torch.cat([shares[..., :1].logsumexp(0), shares[..., 1:].sum(0)], 1)
+        all_stats.append(stats)
+        if x_grad or weight_grad:
+            logit_grad_(logits, labels[rows], counted[rows], stats, terms, triton)
+        if x_grad:
+            torch.mm(logits, weight, out=dx[rows])
+        if weight_grad:
+            add_product_(dweight, logits.t(), chunk, beta=int(start > 0))
+    lse, picked, total = torch.cat(all_stats).unbind(1)
+    losses = lse - terms[0] * picked
+    if smoothing:
+        losses -= terms[1] * total
+    if z_loss:
+        losses += z_loss * lse * lse
+    return [losses.where(counted != 0, 0).sum(), dx, dweight]
+
+
+_summed_loss_op = torch.library.custom_op("tpnorm::summed_loss", _summed_loss, mutates_args=())
+_summed_loss_op.register_fake(lambda x, w, labels, counted, dx, dw, *_: _allocate(x, w, dx, dw))
+
+
+class _LinearCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        counted: Tensor,
+        divisor: Tensor | None,
+        group: Group,
+        gather_dim: int | None,
+        dtype: torch.dtype,
+        options: tuple[Any, ...],
+    ) -> Tensor:
+        ctx.inputs = describe(x), describe(weight)
+        whole = x.to(dtype)
+        if gather_dim is not None:
+            whole = comm.all_gather(whole, group, gather_dim).wait()
+        run = torch.ops.tpnorm.summed_loss if torch.compiler.is_compiling() else _summed_loss
+        rows = whole.reshape(-1, x.shape[-1])
+        loss, dx, dweight = run(rows, unwrap(weight).to(dtype), labels, counted, *options)
+        if options[0] and gather_dim is not None:
+            dx = comm.reduce_scatter(dx.view(whole.shape), group, gather_dim).wait()
+        elif options[0]:
+            dx = comm.all_reduce(dx, group).wait()
+        ctx.save_for_backward(dx, dweight, divisor)
+        return loss if divisor is None else loss / divisor
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
+        refuse_double_backward("linear_cross_entropy")
+        *unscaled, divisor = ctx.saved_tensors
+        scale = upstream[0] if divisor is None else upstream[0] / divisor
+        grads: list[Tensor | None] = [None] * 9
+        for index, description in enumerate(ctx.inputs):
+            if ctx.needs_input_grad[index]:
+                grads[index] = as_gradient(
+                    _scaled(unscaled[index], scale, description[1]), description
+                )
+        return tuple(grads)
+
+
+def _scaled(grad: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """In one pass and in float32, where a loss scale for float16 cannot overflow."""
+    scale = scale.reshape(1)  # unlike a scalar, this takes part in type promotion
+    if torch.compiler.is_compiling():
+        return (grad * scale).to(dtype)
+    return torch.mul(grad, scale, out=torch.empty_like(grad, dtype=dtype))
+
+
+def _vocabulary(weight: Tensor, group: Group, vocab_size: int | None) -> tuple[int, int]:
+    """The size of the whole vocabulary, and this rank's first id."""
+    rows = unwrap(weight).shape[0]
+    if isinstance(weight, DTensor):
+        if weight.placements != (Shard(0),) or weight.device_mesh.size() != group.size:
+            raise ValueError(
+                f"a DTensor weight must be Shard(0) over tp_group alone, got {weight.placements} "
+                f"on {weight.device_mesh.size()} ranks"
+            )
+        vocab_size = weight.shape[0] if vocab_size is None else vocab_size
+    elif vocab_size is None and group.size > 1:
+        sizes = [size for (size,) in debug.gather_integers([rows], group, weight.device)]
+        return sum(sizes), sum(sizes[: group.rank])
+    vocab_size = rows if vocab_size is None else vocab_size
+    checks.check_integer("vocab_size", vocab_size)
+    own = chunk_range(vocab_size, group.size, group.rank)
+    if rows != own.stop - own.start:
+        raise ValueError(
+            f"with vocab_size={vocab_size}, weight must have {len(own)} rows on rank {group.rank}, "
+            f"got {rows}"
+        )
+    return vocab_size, own.start
+
+
+def linear_cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    *,
+    tp_group: TPGroup = None,
+    sequence_parallel: bool = True,
+    seq_dim: int = 0,
+    vocab_size: int | None = None,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    reduction: Literal["mean", "sum"] = "mean",
+    backend: Backend = None,
+    _checked: bool = False,
+) -> Tensor:
+    """The cross-entropy of `x @ weight.T`, as a float32 scalar that is the same on every rank.
+
+    Args:
+        x: this rank's tokens, `[s / tp, b, hidden]`; all of them without sequence parallelism.
+        weight: this rank's rows of `[vocabulary, hidden]`, or a `Shard(0)` DTensor.
+        labels: the whole `[s, b]`, each the target of the same place in x. Checking them waits for
+            the device.
+        vocab_size: says that plain shards are cut as by `torch.chunk`, which saves asking the
+            other ranks for their sizes.
+        z_loss: adds `z_loss * logsumexp(logits)^2` for each token.
+        reduction: "mean" is over the labels that count, and 0 if there are none.
+    """
+    group = as_group(tp_group)
+    shape = list(checks.check_input("x", x))
+    local = unwrap(operand(weight))
+    checks.check_tensor("weight", local)
+    if local.dim() != 2 or local.shape[1] != shape[-1]:
+        raise ValueError(f"weight must be [vocabulary, {shape[-1]}], got {tuple(weight.shape)}")
+    dtype = product_dtype(x, local)
+    checks.check_seq_dim(seq_dim, len(shape))
+    sharded = sequence_parallel and group.size > 1
+    if sharded and len(shape) < 2:
+        raise ValueError(f"x of shape {tuple(shape)} has no sequence to gather")
+    checks.check_number("label_smoothing", label_smoothing, 0, 1)
+    checks.check_number("z_loss", z_loss, 0)
+    checks.check_integer("ignore_index", ignore_index, -(2**63))
+    if reduction not in ("mean", "sum"):
+        raise ValueError(f"reduction must be 'mean' or 'sum', got {reduction!r}")
+    triton = uses_triton(x, backend)
+    checks.check_ids("labels", labels, x.device)
+    (debug.check_equal_shards if sharded else debug.check_replicated)("x", x, group)
+    debug.check_replicated("labels", labels, group)
+    shape[seq_dim] *= group.size if sharded else 1
+    if list(labels.shape) != shape[:-1]:
+        raise ValueError(
+            f"labels must have the whole sequence's shape {tuple(shape[:-1])}, "
+            f"got {tuple(labels.shape)}"
+        )
+    vocab_size, first = _vocabulary(weight, group, vocab_size)
+    if not _checked:
+        checks.check_id_range("labels", labels, vocab_size, ignore_index)
+
+    labels = labels.reshape(-1).long()
+    counted = (labels != ignore_index).long()
+    divisor = counted.sum().clamp(min=1) if reduction == "mean" else None
+    recording = torch.is_grad_enabled()
+    options = (
+        recording and x.requires_grad, recording and weight.requires_grad, vocab_size,
+        float(label_smoothing), float(z_loss), group.name, triton,
+    )  # fmt: skip
+    return _LinearCrossEntropy.apply(
+        x, operand(weight), labels - first, counted, divisor, group, seq_dim if sharded else None,
+        dtype, options,
+    )  # fmt: skip

@@ -1,0 +1,1 @@
+"""The Llama model and its configuration."""
