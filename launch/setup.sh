@@ -1,0 +1,25 @@
+# shellcheck shell=bash
+# Sourced by the other scripts. `set_up [EXTRA]` installs tpnorm with pinned versions into a virtual
+# environment, once, and puts it on PATH. TPNORM_VENV moves it from .venv; PYTHON picks the Python.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
+set_up() {
+  local extra=${1:-} venv=${TPNORM_VENV:-$root/.venv} python=${PYTHON:-python3}
+  local stamp=$venv/.installed-${extra:-base} wanted
+  wanted=$(echo "$root" | cat - "$root/pyproject.toml" "$root/launch/constraints.txt" | cksum)
+  if [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]; then
+    if [ ! -x "$venv/bin/pip" ]; then
+      if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+        echo "error: tpnorm needs Python 3.11 or later; set PYTHON to one" >&2
+        exit 1
+      fi
+      "$python" -m venv "$venv"
+    fi
+    echo "Installing tpnorm into $venv" >&2
+    "$venv/bin/python" -m pip install --quiet --constraint "$root/launch/constraints.txt" \
+      --editable "$root${extra:+[$extra]}"
+    echo "$wanted" >"$stamp"
+  fi
+  PATH=$(cd "$venv/bin" && pwd):$PATH
+}

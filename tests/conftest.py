@@ -1,0 +1,57 @@
+"""One suite for every machine. Without a GPU, the Triton kernels run under the interpreter."""
+
+import os
+
+import pytest
+import torch
+
+from tests.ranks import Pools
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keep the tests of one world size together, so that they share its processes."""
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if size := _world_size(item):
+            lane = item.get_closest_marker("ranks").kwargs.get("lane", "")
+            name = f"ranks{size}{lane if torch.cuda.is_available() else ''}"
+            item.add_marker(pytest.mark.xdist_group(name))
+    items.sort(key=lambda item: _world_size(item) or 99)
+
+
+def _world_size(item):
+    if not item.get_closest_marker("ranks"):
+        return None
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    return params.get("world") or item.get_closest_marker("ranks").args[0]
+
+
+_pools = Pools()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Run a test marked `ranks` on every rank of a world: of the mark's size, or of `world`."""
+    size = _world_size(pyfuncitem)
+    if size is None:
+        _pools.close()
+        return None
+    arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
+    _pools.run(size, pyfuncitem.function, arguments)
+    return True
+
+
+def pytest_sessionfinish():
+    _pools.close()
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)

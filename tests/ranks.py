@@ -1,0 +1,99 @@
+"""Processes that stay up from test to test, since starting them costs more than most tests.
+
+They use gloo without a GPU, and NCCL with one. Ranks that share a GPU prove correctness only.
+"""
+
+import faulthandler
+import importlib
+import multiprocessing
+import os
+import socket
+import time
+import traceback
+import warnings
+from multiprocessing.connection import wait
+
+import pytest
+import torch
+
+TIMEOUT = 240
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _serve(rank, size, port, pipe):
+    os.environ.pop("TRITON_INTERPRET", None)
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), RANK=str(rank))
+    os.environ.update(LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+    os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
+    torch.set_num_threads(1)
+    for category in (DeprecationWarning, FutureWarning):
+        warnings.filterwarnings("error", category=category, module="tpnorm")
+    from tpnorm.train.world import joined
+
+    with joined(TIMEOUT, torch.cuda.is_available()):
+        while task := pipe.recv():
+            module, name, arguments = task
+            faulthandler.dump_traceback_later(TIMEOUT - 10)
+            try:
+                torch.manual_seed(0)
+                getattr(importlib.import_module(module), name)(**arguments)
+                if torch.cuda.is_available():
+                    torch.cuda.synchronize()
+                pipe.send(None)
+            except BaseException:
+                pipe.send(f"rank {rank}: {traceback.format_exc()}")
+            faulthandler.cancel_dump_traceback_later()
+
+
+class Pools:
+    """At most one world at a time. A world in which a rank hangs or dies is replaced."""
+
+    def __init__(self):
+        self.processes, self.pipes = [], []
+
+    def _start(self, size):
+        self.close()
+        context, port = multiprocessing.get_context("spawn"), free_port()
+        for rank in range(size):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(rank, size, port, theirs), daemon=True)
+            process.start()
+            theirs.close()
+            self.processes.append(process)
+            self.pipes.append(ours)
+
+    def run(self, size, function, arguments):
+        if len(self.processes) != size:
+            self._start(size)
+        for pipe in self.pipes:
+            pipe.send((function.__module__, function.__name__, arguments))
+        waiting, failures, deadline = list(self.pipes), [], time.monotonic() + TIMEOUT
+        while waiting and (ready := wait(waiting, deadline - time.monotonic())):
+            for pipe in ready:
+                try:
+                    failure = pipe.recv()
+                    waiting.remove(pipe)
+                except (EOFError, ConnectionError):
+                    self.close()
+                    pytest.fail("\n".join([*failures, "a rank died"]), pytrace=False)
+                if failure:
+                    failures.append(failure)
+                    deadline = min(deadline, time.monotonic() + 5)
+        if waiting:
+            self.close()
+            failures.append(f"{len(waiting)} of {size} ranks did not finish")
+        if failures:
+            pytest.fail(
+                failures[0] + "".join(f.splitlines()[-1] + "\n" for f in failures[1:]), False
+            )
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.processes, self.pipes = [], []

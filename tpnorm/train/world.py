@@ -1,0 +1,55 @@
+"""Joins the ranks that torchrun started, on the best device that there is."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+
+def shares_gpu() -> bool:
+    """Whether this node has more ranks than GPUs."""
+    return 0 < torch.cuda.device_count() < int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def _let_ranks_share_gpus(rank: int) -> None:
+    """NCCL refuses two ranks on one GPU unless it takes them for two hosts."""
+    os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-rank{rank}"
+    if os.environ["WORLD_SIZE"] == os.environ["LOCAL_WORLD_SIZE"]:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("NCCL_IB_DISABLE", "1")
+
+
+@contextmanager
+def joined(timeout: float, use_gpu: bool) -> Iterator[torch.device]:
+    """A default process group, NCCL or gloo, and this rank's device. One rank without torchrun."""
+    device = torch.device("cpu")
+    if use_gpu:
+        device = torch.device(
+            "cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
+        )
+        torch.cuda.set_device(device)
+        if shares_gpu():
+            _let_ranks_share_gpus(int(os.environ["RANK"]))
+    launched = "RANK" in os.environ
+    dist.init_process_group(
+        "nccl" if use_gpu else "gloo",
+        store=None if launched else dist.HashStore(),
+        rank=-1 if launched else 0,
+        world_size=-1 if launched else 1,
+        timeout=timedelta(seconds=timeout),
+        device_id=device if use_gpu else None,
+    )
+    yield device
+    # Not after an error: the other ranks may be inside a collective, and this would wait for them.
+    dist.destroy_process_group()
+
+
+def first_error(error: Exception | None) -> str | None:
+    """The message of the lowest rank that has an error, on every rank."""
+    messages: list[str | None] = [None] * dist.get_world_size()
+    dist.all_gather_object(messages, None if error is None else str(error))
+    return next((message for message in messages if message is not None), None)
