@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+ROW_LIMIT = 2**62
 _KERNEL_DTYPES = frozenset(FLOAT_DTYPES[:3])
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -76,6 +77,13 @@ def check_integer(name: str, value: int, low: int = 1) -> None:
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
     if value < low:
         raise ValueError(f"{name} must be at least {low}, got {value}")
+
+
+def check_row_offset(row_offset: int) -> None:
+    """Global row numbers are int64, and the rows themselves need room."""
+    check_integer("row_offset", row_offset, 0)
+    if row_offset >= ROW_LIMIT:
+        raise ValueError(f"row_offset must be below 2**62, got {row_offset}")
 
 
 def check_seq_dim(seq_dim: int, ndim: int = 3) -> None:

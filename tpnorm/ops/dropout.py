@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tpnorm.kernels.spec import DROPOUT_STEPS, PHILOX_ROUNDS
-from tpnorm.ops.checks import check_integer, check_number, check_seq_dim
+from tpnorm.ops.checks import check_integer, check_number, check_row_offset, check_seq_dim
 
 Seed = int | Tensor | None
 
@@ -103,7 +103,7 @@ def dropout_mask(
     for size in shape:
         check_integer("each size in shape", size, 0)
     threshold = drop_threshold("p", p)
-    check_integer("row_offset", row_offset, 0)
+    check_row_offset(row_offset)
     check_seq_dim(seq_dim, len(shape))
     if branch not in (0, 1):
         raise ValueError(f"branch must be 0 or 1, got {branch!r}")

@@ -92,10 +92,12 @@ def fused_norm(
         checks.check_twin("x1", x1, shape, x)
         needs_grad = needs_grad or x1.requires_grad
         threshold1 = drop_threshold("dropout1_p", dropout1_p)
+    elif outputs > 2:
+        drop_threshold("dropout1_p", dropout1_p)
     if seq_dim != 0:
         checks.check_seq_dim(seq_dim, len(shape))
-    if type(row_offset) is not int or row_offset < 0:
-        checks.check_integer("row_offset", row_offset, 0)
+    if type(row_offset) is not int or not 0 <= row_offset < checks.ROW_LIMIT:
+        checks.check_row_offset(row_offset)
     triton = uses_triton(x, backend)
     needs_grad = needs_grad and torch.is_grad_enabled()
     buffered = buffers[0] is not None or buffers[1] is not None or buffers[2] is not None
