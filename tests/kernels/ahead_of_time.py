@@ -1,0 +1,89 @@
+"""Builds the main variants of every kernel for chips that need not be here.
+
+Run it without the interpreter. The operations run on CPU tensors with each launch replaced by a
+compilation, so the variants are those that a call on that chip would pick. Prints JSON lines.
+"""
+
+import importlib
+import json
+import pkgutil
+
+import torch
+from triton.backends.compiler import GPUTarget
+
+import tpnorm
+import tpnorm.kernels
+from tpnorm.kernels import launch
+from tpnorm.kernels.spec import GateSpec
+from tpnorm.kernels.tiles import Chip
+from tpnorm.ops import cross_entropy, gated, gated_autograd, norm_call
+from tpnorm.ops.rotary import SplitHeads
+
+CHIPS = {
+    "sm_80": (GPUTarget("cuda", 80, 32), Chip(108, 163 * 1024)),
+    "sm_90": (GPUTarget("cuda", 90, 32), Chip(132, 227 * 1024)),
+    "sm_100": (GPUTarget("cuda", 100, 32), Chip(148, 227 * 1024)),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), Chip(304, 64 * 1024)),
+}
+MODULES = [
+    importlib.import_module(f"tpnorm.kernels.{found.name}")
+    for found in pkgutil.iter_modules(tpnorm.kernels.__path__)
+]
+
+
+def leaf(*shape, dtype=torch.bfloat16):
+    return torch.zeros(shape, dtype=dtype, requires_grad=True)
+
+
+def backward(*outputs):
+    torch.autograd.backward(outputs, [torch.zeros_like(output) for output in outputs])
+
+
+def call_everything():
+    backward(tpnorm.rms_norm(leaf(2, 40960), leaf(40960)))
+    x, stream, weight = leaf(2, 8192), leaf(2, 8192, dtype=torch.float32), leaf(8192)
+    backward(*tpnorm.add_rms_norm(x, stream, weight))  # the deepest use of shared memory
+    x, w = leaf(2, 2, 128), leaf(128)
+    backward(
+        *tpnorm.parallel_add_norm(
+            x, x, x, w, w, w, w, norm="layer", dropout_p=0.1, seq_dim=1, x_bias=w,
+            row_scale=leaf(2, 2), zero_centered=True, round_before_weight=True,
+        )
+    )  # fmt: skip
+    x = leaf(2, 4096)
+    backward(tpnorm.geglu(x, x, multiplier=x, bias=leaf(8192), clamp=7.0))
+    spec, inputs = GateSpec("silu", None, True, True), (x, None, None, None)
+    gated_autograd.run_backward(spec, gated_autograd.run_forward(spec, inputs), inputs, False, True)
+    positions = torch.zeros(2, 4, dtype=torch.int64)
+    backward(*SplitHeads.apply(leaf(4, 2, 1536), torch.ones(64), positions, (8, 2, 2), 0, True))
+    logits, labels = leaf(4, 32000), positions[0]
+    stats = cross_entropy.logit_stats(logits, labels, True)
+    cross_entropy.logit_grad_(logits, labels, labels, stats, (1.0, 0.0, 0.0), True)
+
+
+def build(name, target, chip):
+    def compile_only(config, programs, device, tensors, strides, scalars):
+        dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
+        binary = launch.compile_variant(
+            launch.Variant(config, dtypes, True, len(strides), 8), target
+        )
+        built = {"chip": name, "kernel": config.kernel.__name__, "tile": config.tile}
+        print(json.dumps(built | {"shared": binary.metadata.shared, "limit": chip.shared_bytes}))
+
+    for module in MODULES:
+        for attribute, value in list(vars(module).items()):
+            if hasattr(value, "cache_clear"):
+                value.cache_clear()
+            if attribute in ("launch", "chip"):
+                setattr(
+                    module, attribute, compile_only if attribute == "launch" else lambda _: chip
+                )
+    call_everything()
+
+
+if __name__ == "__main__":
+    norm_call.uses_triton = gated.uses_triton = lambda *_: True
+    kernels = {name for module in MODULES for name in vars(module) if name.endswith("_kernel")}
+    print(json.dumps(sorted(kernels)))
+    for name, (target, chip) in CHIPS.items():
+        build(name, target, chip)

@@ -1,0 +1,169 @@
+"""torch.compile, and the custom operators behind it."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import tpnorm
+from tests.ops.accuracy import DEVICE, F32, assert_identical, outputs_and_grads, randn
+from tests.ops.cases import WIDTH, rope_frequencies
+from tpnorm.kernels.spec import GateSpec, NormSpec
+from tpnorm.ops.rotary import SplitHeads
+
+# A compiled backward gets zeros for unused outputs, which picks another kernel variant.
+assert_same = partial(torch.testing.assert_close, rtol=1e-5, atol=2e-5)
+compiled = partial(torch.compile, fullgraph=True, backend="aot_eager")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def recompiling(allowed):
+    return torch._dynamo.config.patch(error_on_recompile=not allowed)
+
+
+def block(x, residual, weight, scale, *, backend, seq_dim=0):
+    y, y1, h = tpnorm.parallel_add_norm(
+        x, x.sin(), residual, weight, weight, weight, row_scale=scale, x_bias=weight,
+        dropout_p=0.25, seed=7, row_offset=x.shape[0], seq_dim=seq_dim, backend=backend,
+    )  # fmt: skip
+    gated = tpnorm.swiglu(y, y1, clamp=3.0, backend=backend)
+    y, h = tpnorm.add_layer_norm(gated, h, weight, backend=backend)
+    return tpnorm.geglu(tpnorm.rms_norm(y, weight, backend=backend), backend=backend), h
+
+
+def block_inputs(*leading):
+    return randn(*leading, WIDTH), randn(*leading, WIDTH), randn(WIDTH), randn(*leading)
+
+
+@pytest.mark.parametrize(("leading", "seq_dim"), [((), 0), ((3,), 1)])
+def test_one_graph_serves_every_token_count(leading, seq_dim, backend):
+    function = partial(block, backend=backend, seq_dim=seq_dim)
+    dynamic = compiled(function, dynamic=True)
+    for tokens in (5, 8, 17):
+        inputs = block_inputs(*leading, tokens)
+        with recompiling(allowed=False):
+            assert_same(outputs_and_grads(dynamic, *inputs), outputs_and_grads(function, *inputs))
+
+
+def test_inductor():
+    function, inputs = partial(block, backend=None), block_inputs(5)
+    got = outputs_and_grads(compiled(function, backend="inductor"), *inputs)
+    for result, want in zip(got, outputs_and_grads(function, *inputs), strict=True):
+        assert (result - want).norm() < 1e-5 * want.norm()
+
+
+@pytest.mark.parametrize(
+    ("compiler", "reentrant"),
+    [("aot_eager", None), ("aot_eager", False), ("aot_eager", True), ("inductor", False)],
+)
+def test_drawn_masks_are_fresh_and_backward_uses_them(compiler, reentrant):
+    def drop(x):
+        return tpnorm.add_rms_norm(x, None, dropout_p=0.5)[1]
+
+    def twice(x):
+        run = drop if reentrant is None else partial(checkpoint, drop, use_reentrant=reentrant)
+        return run(x), run(x)
+
+    function, masks = compiled(twice, backend=compiler), []
+    for _ in range(2):
+        x = torch.ones(6, WIDTH, device=DEVICE, requires_grad=True)
+        first, second = function(x)
+        (first + 4 * second).sum().backward()
+        assert_identical(x.grad, first + 4 * second)
+        masks += [first, second]
+    assert len(torch.stack(masks).detach().unique(dim=0)) == 4
+
+
+def test_a_new_seed_compiles_at_most_once_more():
+    def function(x, seed):
+        return tpnorm.add_rms_norm(x, None, dropout_p=0.5, seed=seed)
+
+    fast, x = compiled(function), randn(6, WIDTH)
+    for seed in (5, 6, 2**40, 8):
+        with recompiling(allowed=seed == 6):
+            assert_same(fast(x, seed), function(x, seed))
+
+
+def test_modules_and_unused_outputs(backend):
+    module = tpnorm.AddLayerNorm(WIDTH, backend=backend, device=DEVICE)
+    inputs = randn(6, WIDTH), randn(6, WIDTH)
+
+    def function(x, residual):
+        return module(x, residual)[0]
+
+    want = [*outputs_and_grads(function, *inputs), module.weight.grad]
+    module.zero_grad()
+    assert_same([*outputs_and_grads(compiled(function), *inputs), module.weight.grad], want)
+
+
+def test_buffers(backend):
+    def function(x, residual):
+        tpnorm.add_rms_norm(x, residual, out=x, residual_out=residual, backend=backend)
+        tpnorm.swiglu(x, residual, out=x, backend=backend)
+
+    want = randn(6, WIDTH), randn(6, WIDTH)
+    got = [tensor.clone() for tensor in want]
+    function(*want)
+    compiled(function)(*got)
+    assert_same(got, want)
+
+
+def test_split_heads(backend):
+    frequencies = rope_frequencies(64)
+
+    def function(packed):
+        return SplitHeads.apply(packed, frequencies, None, (6, 2, 2), 0, backend == "triton")
+
+    dynamic = compiled(function, dynamic=True)
+    for tokens in (5, 9):
+        packed = randn(tokens, 3, 640)
+        with recompiling(allowed=False):
+            assert_same(outputs_and_grads(dynamic, packed), outputs_and_grads(function, packed))
+
+
+def operator_calls(triton):
+    """Arguments for every operator, by name."""
+
+    def rows(count, grad=False):
+        return [randn(6, WIDTH, grad=grad) for _ in range(count)]
+
+    plain = NormSpec(False, 1e-6, False, None, F32, None, False, 0, 0, 0, 0, 0, triton)
+    full = NormSpec(True, 1e-5, True, None, F32, F32, True, 9000, 20000, 0, 3, 0, triton)
+    gate = GateSpec("silu", 2.0, False, triton)
+    vectors, seed = [randn(WIDTH, grad=True) for _ in range(5)], torch.tensor(3, device=DEVICE)
+    backward = (*rows(4), randn(12), randn(6), randn(WIDTH), randn(WIDTH), seed)
+    heads = [randn(3, count, 5, 64) for count in (6, 2, 2)]
+    labels = torch.arange(6, device=DEVICE)
+    loss = (randn(6, 16), randn(1000, 16), labels, labels % 2, True, True, 1000, 0.1, 0.01)
+    return {
+        "summed_loss": [(*loss, "", triton)],
+        "norm": [
+            (*rows(1, True), *[None] * 9, *plain),
+            (*rows(3, True), randn(6, grad=True), *vectors, seed, *full),
+        ],
+        "norm_backward": [(*backward, F32, F32, F32, F32, [True] * 5, *full)],
+        "gated": [(*rows(3, True), randn(2 * WIDTH, grad=True), *gate)],
+        "gated_backward": [(*rows(3), None, randn(2 * WIDTH), True, True, *gate)],
+        "split_heads": [(randn(5, 3, 640), rope_frequencies(64), None, [6, 2, 2], 0, triton)],
+        "join_heads": [(heads, rope_frequencies(64), None, 0, triton)],
+    }
+
+
+OPERATORS = ["norm", "norm_backward", "gated", "gated_backward", "split_heads", "join_heads"]
+OPERATORS += ["summed_loss"]
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_opcheck(name, backend):
+    for arguments in operator_calls(backend == "triton")[name]:
+        torch.library.opcheck(getattr(torch.ops.tpnorm, name).default, arguments)
+
+
+def test_opcheck_covers_every_operator():
+    ours = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("tpnorm::")]
+    assert sorted(ours) == sorted(f"tpnorm::{name}" for name in OPERATORS)
