@@ -38,13 +38,18 @@ _pools = Pools()
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
-    """Run a test marked `ranks` on every rank of a world: of the mark's size, or of `world`."""
+    """Run a test marked `ranks` on every rank of a world: of the mark's size, or of `world`.
+
+    Without a GPU the ranks take the PyTorch path, which is faster, unless the mark has `interpret`.
+    With one, tests that have a `lane` get a world of their own, to run beside the others.
+    """
     size = _world_size(pyfuncitem)
     if size is None:
         _pools.close()
         return None
     arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
-    _pools.run(size, pyfuncitem.function, arguments)
+    interpret = pyfuncitem.get_closest_marker("ranks").kwargs.get("interpret", False)
+    _pools.run(size, pyfuncitem.function, arguments, interpret)
     return True
 
 

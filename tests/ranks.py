@@ -4,7 +4,7 @@ They use gloo without a GPU, and NCCL with one. Ranks that share a GPU prove cor
 """
 
 import faulthandler
-import importlib
+import importlib.util
 import multiprocessing
 import os
 import socket
@@ -26,7 +26,6 @@ def free_port():
 
 
 def _serve(rank, size, port, pipe):
-    os.environ.pop("TRITON_INTERPRET", None)
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), RANK=str(rank))
     os.environ.update(LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
@@ -35,9 +34,14 @@ def _serve(rank, size, port, pipe):
         warnings.filterwarnings("error", category=category, module="tpnorm")
     from tpnorm.train.world import joined
 
+    interpreter = os.environ.get("TRITON_INTERPRET")
+    if interpreter and importlib.util.find_spec("triton"):
+        importlib.import_module("triton.language")  # it reads the setting once, here
+
     with joined(TIMEOUT, torch.cuda.is_available()):
         while task := pipe.recv():
-            module, name, arguments = task
+            module, name, arguments, interpret = task
+            os.environ["TRITON_INTERPRET"] = "1" if interpreter and interpret else "0"
             faulthandler.dump_traceback_later(TIMEOUT - 10)
             try:
                 torch.manual_seed(0)
@@ -67,11 +71,11 @@ class Pools:
             self.processes.append(process)
             self.pipes.append(ours)
 
-    def run(self, size, function, arguments):
+    def run(self, size, function, arguments, interpret):
         if len(self.processes) != size:
             self._start(size)
         for pipe in self.pipes:
-            pipe.send((function.__module__, function.__name__, arguments))
+            pipe.send((function.__module__, function.__name__, arguments, interpret))
         waiting, failures, deadline = list(self.pipes), [], time.monotonic() + TIMEOUT
         while waiting and (ready := wait(waiting, deadline - time.monotonic())):
             for pipe in ready:

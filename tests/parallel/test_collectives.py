@@ -1,0 +1,99 @@
+"""The differentiable collectives, and the debug checks."""
+
+import os
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import tpnorm
+from tests.parity import DEVICE, KINDS, assert_same, grid, own, randn, tp_group
+
+
+def _both_ways(function, x, upstream):
+    x = x.detach().requires_grad_()
+    before = x.clone(), upstream.clone()
+    out = function(x)
+    out.backward(upstream)
+    assert torch.equal(x, before[0]) and torch.equal(upstream, before[1])
+    return {"out": out.detach(), "grad": x.grad}
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("world", [1, 3])
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dim", [0, 1])
+def test_forward_and_backward(world, kind, dim):
+    group, rank = tp_group(kind), dist.get_rank()
+    xs, gs = randn(2, world, 5, 6, 6).transpose(2, 4)  # one for each rank, and not contiguous
+    x, g = xs[0], gs[0]
+    cases = [
+        (tpnorm.scatter_sequence, {"seq_dim": dim}, x, own(g, dim), own(x, dim), g),
+        (tpnorm.gather_sequence, {"seq_dim": dim, "grad": "slice"}, own(x, dim), g, x, own(g, dim)),
+        (tpnorm.gather_sequence, {"seq_dim": dim, "grad": "sum"},
+         own(x, dim), gs[rank], x, own(gs.sum(0), dim)),
+        (tpnorm.reduce_scatter_sequence, {"seq_dim": dim},
+         xs[rank], own(g, dim), own(xs.sum(0), dim), g),
+        (tpnorm.copy_to_group, {}, x, gs[rank], x, gs.sum(0)),
+        (tpnorm.reduce_from_group, {}, xs[rank], g, xs.sum(0), g),
+    ]  # fmt: skip
+    for function, options, given, upstream, out, grad in cases:
+        got = _both_ways(lambda t, f=function, o=options: f(t, group, **o), given, upstream)
+        assert_same(got, {"out": out, "grad": grad})
+
+
+@pytest.mark.ranks(4)
+def test_31_tokens_on_4_ranks():
+    group = tp_group("group")
+    x, upstream = randn(2, 31, 2, 3)
+    for function in (tpnorm.scatter_sequence, tpnorm.reduce_scatter_sequence):
+        with pytest.raises(ValueError, match=r"x has sequence length 31.*4 ranks"):
+            function(x, group)
+
+    def there_and_back(t):
+        shard = tpnorm.scatter_sequence(t, group, pad=True)
+        assert len(shard) == 8
+        return tpnorm.gather_sequence(2 * shard, group, grad="slice", length=31)
+
+    assert_same(_both_ways(there_and_back, x, upstream), {"out": 2 * x, "grad": 2 * upstream}, 0)
+
+
+@pytest.mark.ranks(2)
+def test_bad_arguments():
+    group, x = tp_group("group"), randn(4, 3)
+    with pytest.raises(ValueError, match="grad must be"):
+        tpnorm.gather_sequence(x, group, grad="mean")
+    with pytest.raises(ValueError, match="length must be"):
+        tpnorm.gather_sequence(x, group, grad="sum", length=9)
+    with pytest.raises(ValueError, match="tp_group must be a 1-D mesh"):
+        tpnorm.copy_to_group(x, grid())
+    with pytest.raises(TypeError, match="tp_group must be"):
+        tpnorm.RMSNorm(4, tp_group=2)
+    with pytest.raises(TypeError, match="x must be a tensor"):
+        tpnorm.reduce_from_group([1.0], group)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("kind", KINDS)
+def test_debug_checks_raise_on_every_rank(kind):
+    options, rank = {"tp_group": tp_group(kind), "device": DEVICE}, dist.get_rank()
+    even, uneven = randn(4, 8), randn(4 + 2 * rank, 8)
+    norm = tpnorm.AddRMSNorm(8, dropout_p=0.5, **options)
+    layers = [norm, tpnorm.ColumnParallelLinear(8, 8, **options)]
+    layers += [tpnorm.RowParallelLinear(16, 8, **options)]
+    layers += [lambda x: tpnorm.gather_sequence(x, tp_group(kind), grad="sum")]
+    with mock.patch.dict(os.environ, TPNORM_DEBUG="1"):
+        for layer in layers:
+            layer(even)
+            with pytest.raises(ValueError, match=r"rank 0 has \(4, 8\).*rank 1 has \(6, 8\)"):
+                layer(uneven)
+        with pytest.raises(ValueError, match=r"input_ids must be the same on every rank"):
+            tpnorm.VocabParallelEmbedding(4, 8, **options)(
+                torch.full((2,), 9 * rank, device=DEVICE)
+            )
+        with pytest.raises(ValueError, match=r"x must be the same on every rank"):
+            tpnorm.SwiGLUMLP(8, 8, sequence_parallel=False, **options)(even + rank)
+        tpnorm.load_full_state_dict(norm, {"weight": torch.ones(8) + 1e-6 * rank})
+        with pytest.raises(ValueError, match=r"AddRMSNorm.weight .* ranks \[1\] have drifted"):
+            norm(even)

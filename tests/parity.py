@@ -1,0 +1,137 @@
+"""Compares modules on several ranks with one process. For tests marked `ranks`."""
+
+import functools
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import tpnorm
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+KINDS = ["group", "mesh"]
+
+
+@functools.cache
+def grid(dp=1):
+    shape = (dp, dist.get_world_size() // dp)
+    return init_device_mesh(DEVICE, shape, mesh_dim_names=("dp", "tp"))
+
+
+def tp_group(kind, dp=1):
+    if kind == "none":
+        return None
+    if kind == "group" and dp == 1:
+        return dist.group.WORLD
+    return grid(dp)["tp"] if kind == "mesh" else grid(dp).get_group("tp")
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape, device=DEVICE, dtype=dtype)
+
+
+def own(x, dim=0):
+    """This rank's slice."""
+    return x.chunk(dist.get_world_size(), dim)[dist.get_rank()]
+
+
+def assert_same(got, want, bound=1e-5):
+    """Each tensor's relative error, with a floor for those that are tiny beside the rest."""
+    if isinstance(want, torch.Tensor):
+        got, want = {"": got}, {"": want}
+    assert got.keys() == want.keys()
+    floor = 1e-2 * sum(t.double().square().sum() for t in want.values()).sqrt()
+    for name, tensor in want.items():
+        assert got[name].shape == tensor.shape, name
+        difference = (got[name].double() - tensor.double()).norm()
+        scale = max(tensor.double().norm(), floor)
+        assert difference <= bound * scale, f"{name} is off by {difference / scale:.1e}"
+
+
+def assert_replicated(x, group=None):
+    copies = [torch.empty_like(x) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(copies, x.detach().contiguous(), group)
+    assert all(torch.equal(copy, copies[0]) for copy in copies)
+
+
+def randomise(module):
+    """Load random values into every parameter, the same on all ranks, and return them."""
+    state = tpnorm.full_state_dict(module)
+    for name, value in state.items():
+        noise = torch.randn_like(value)
+        state[name] = noise * value.shape[1] ** -0.5 if value.dim() == 2 else value + 0.3 * noise
+    tpnorm.load_full_state_dict(module, state)
+    return state
+
+
+def twins(build, group):
+    """`build(None)` and `build(group)` with the same random weights."""
+    whole, sharded = build(None), build(group)
+    tpnorm.load_full_state_dict(sharded, randomise(whole))
+    return whole, sharded
+
+
+def run(module, x, upstream, seed=1, call=None, **options):
+    """The output, and the gradients of `x` and the parameters, from one forward and backward."""
+    x = x.detach().requires_grad_(x.is_floating_point())
+    torch.manual_seed(seed)
+    out = (call or module)(x, **options)
+    out.backward(upstream)
+    return out.detach(), x.grad, tpnorm.full_grads(module)
+
+
+def assert_parity(whole, sharded, x, seq_dim=0, split=True, call=None, bound=1e-5, **options):
+    """For modules that take and return this rank's tokens, or all of them if not `split`."""
+    cut = (lambda t: own(t, seq_dim)) if split else (lambda t: t)
+    upstream = torch.randn_like(x)
+    out, dx, grads = run(whole, x, upstream, **options)
+    got = run(sharded, cut(x), cut(upstream), call=call, **options)
+    assert_same(got[0], cut(out), bound)
+    assert_same(got[1], cut(dx), bound)
+    assert_same(got[2], grads, bound)
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.events = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name = func.name()
+        if name.startswith("c10d::"):
+            kind = next(k for k in ("allreduce", "allgather", "reduce_scatter", "") if k in name)
+            tensors = [a[0] if isinstance(a, list) else a for a in args[:2]]
+            whole = max((t for t in tensors if isinstance(t, torch.Tensor)), key=torch.numel)
+            self.events.append((kind or name, whole.nbytes, whole.dtype))
+        elif name in ("aten::mm", "aten::addmm"):
+            self.events.append(("product", 0, None))
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def recording():
+    """Collectives and matrix products in order, as (kind, bytes of the whole tensor, dtype)."""
+    with _Recorder() as recorder:
+        yield recorder.events
+
+
+def count(events, kind):
+    return sum(event[0] == kind for event in events)
+
+
+@contextmanager
+def saved_bytes(module):
+    """The sizes of the storages that autograd saves, without the module's parameters."""
+    local = [getattr(p, "_local_tensor", p) for p in module.parameters()]
+    weights, sizes = {t.untyped_storage().data_ptr() for t in local}, {}
+
+    def pack(tensor):
+        storage = getattr(tensor, "_local_tensor", tensor).untyped_storage()
+        if storage.data_ptr() not in weights:
+            sizes[storage.data_ptr()] = storage.nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        yield sizes
