@@ -194,7 +194,7 @@ def gated_backward(
     workers = tiles.ceil_div(rows, config.rows)
     partials = None
     if dbias is not None:
-        workers = min(workers, max(1, chip(device).processors * config.occupancy // config.across))
+        workers = config.tile.workers(rows, config.across, chip(device))
         partials = dout.new_empty((workers, 2 * width), dtype=torch.float32)
     tensors = (*operands, bias, upstream, dgate, dup, dmultiplier, out, partials)
     scalars = (rows, spec.clamp or 0.0)

@@ -46,7 +46,8 @@ class Config:
     """
 
     def __init__(self, kernel: Any, tile: Tile, **values: Any) -> None:
-        values.update(tile._asdict())
+        shape = ("rows", "block", "chunks", "stages", "reload")
+        values.update({name: getattr(tile, name) for name in shape})
         self.__dict__.update(values)
         self.kernel = kernel
         self.tile = tile
@@ -92,7 +93,8 @@ def compile_variant(variant: Variant, target: Any = None) -> Any:
             if variant.aligned:
                 attributes[(index,)] = [["tt.divisibility", 16]]
     source = ASTSource(config.kernel, signature, constants, attributes)
-    return triton.compile(source, target, {"num_warps": config.tile.warps, "num_stages": 1})
+    options = {"num_warps": config.tile.warps, "num_stages": 1, "maxnreg": config.tile.registers}
+    return triton.compile(source, target, options)
 
 
 def launch(

@@ -182,7 +182,6 @@ def _config(
         across_block=tiles.power_of_two(across), centered=centered, zero_centered=zero_centered,
         rounding=TRITON_DTYPES[round_dtype], dropout=dropout, batch_first=dropout and seq_dim == 1,
         wanted=sum(flag << slot for slot, flag in enumerate(wanted)), sums=sum(wanted),
-        workers=max(1, chip(device).processors * tile.occupancy // across),
     )  # fmt: skip
 
 
@@ -206,7 +205,7 @@ def norm_backward(
         device, width, column_bytes, grads.wanted, spec.centered, spec.zero_centered,
         spec.round_dtype, spec.threshold > 0 or spec.threshold1 > 0, spec.seq_dim,
     )  # fmt: skip
-    workers = min(config.workers, tiles.ceil_div(rows, config.rows))
+    workers = config.tile.workers(rows, config.across, chip(device))
     programs = workers * config.across
     source, h_stride = as_rows(h, width)
     dy, dy_stride = as_rows(upstream[0], width)

@@ -26,10 +26,15 @@ class Tile(NamedTuple):
     stages: int = 1  # depth of the row loop's pipeline
     occupancy: int = 1  # persistent programs per multiprocessor
     reload: bool = False  # read a row again from cache instead of holding it in registers
+    registers: int | None = None  # a limit per thread, so that `occupancy` programs fit at once
 
     def across(self, width: int) -> int:
         """How many programs share a row."""
         return ceil_div(width, self.block * self.chunks)
+
+    def workers(self, rows: int, across: int, chip: Chip) -> int:
+        """How many persistent programs share the rows of each piece of the width."""
+        return min(max(1, chip.processors * self.occupancy // across), ceil_div(rows, self.rows))
 
 
 def ceil_div(a: int, b: int) -> int:
