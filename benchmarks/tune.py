@@ -81,12 +81,12 @@ def _call(case: Case, pool: torch.Tensor) -> tuple[Callable[[], None], int]:
     if case.kernel == "elementwise":
         gate = GateSpec("silu", None, options == "interleaved", True)
         packed, dpacked = (pool[i : i + 2].view(-1)[: 2 * a.numel()].view(rows, -1) for i in (0, 3))
-        operands = (packed, None, None, None) if gate.interleaved else (a, b, None, None)
-        results = (dpacked, None) if gate.interleaved else (d, e)
+        first, up = (packed, None) if gate.interleaved else (a, b)
+        dfirst, dup = (dpacked, None) if gate.interleaved else (d, e)
 
         def both_ways() -> None:
-            gated.gated_forward(gate, *operands, d)
-            gated.gated_backward(gate, c, *operands, (*results, None, None, None))
+            gated.gated_forward(gate, first, up, None, None, d)
+            gated.gated_backward(gate, c, first, up, None, None, (dfirst, dup, None, None, None))
 
         return both_ways, 8 * a.nbytes
     adds, drops, layer = options != "rms", "dropout" in options, "layer" in options

@@ -17,6 +17,7 @@ import pytest
 import torch
 
 TIMEOUT = 240
+MOST_SHARERS = 4  # Ranks on one GPU take turns. Larger worlds would crawl, and stay on the CPU.
 
 
 def free_port():
@@ -25,7 +26,9 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _serve(rank, size, port, pipe):
+def _serve(rank, size, port, pipe, on_cpu):
+    if on_cpu:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), RANK=str(rank))
     os.environ.update(LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
@@ -63,9 +66,12 @@ class Pools:
     def _start(self, size):
         self.close()
         context, port = multiprocessing.get_context("spawn"), free_port()
+        on_cpu = size > MOST_SHARERS * torch.cuda.device_count()
         for rank in range(size):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(rank, size, port, theirs), daemon=True)
+            process = context.Process(
+                target=_serve, args=(rank, size, port, theirs, on_cpu), daemon=True
+            )
             process.start()
             theirs.close()
             self.processes.append(process)

@@ -140,6 +140,7 @@ def test_overlap(seq_dim):
     assert not [event for event in events if event[0] in ("allgather", "reduce_scatter")]
     want, got = run(whole, x, upstream), run(sharded, own(x, seq_dim), own(upstream, seq_dim))
     assert_same(got[0], own(want[0], seq_dim))
+    assert_same(got[1], own(want[1], seq_dim))
     assert_same(got[2], want[2])
 
 

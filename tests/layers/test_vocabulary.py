@@ -52,9 +52,10 @@ def test_loss(world, kind, size, smoothing, z_loss):
 
     for split, vocab_size in [(True, None), (False, size)]:
         assert_matches(
-            _Head(size, 16, tp_group=tp_group(kind), device=DEVICE), reference, 3 * randn(72, 3, 16),
-            own if split else None, labels=labels, tp_group=tp_group(kind), sequence_parallel=split,
-            vocab_size=vocab_size, label_smoothing=smoothing, z_loss=z_loss,
+            _Head(size, 16, tp_group=tp_group(kind), device=DEVICE), reference,
+            3 * randn(72, 3, 16), own if split else None, labels=labels, tp_group=tp_group(kind),
+            sequence_parallel=split, vocab_size=vocab_size,
+            label_smoothing=smoothing, z_loss=z_loss,
         )  # fmt: skip
 
 

@@ -92,7 +92,7 @@ class _Linear(ParallelModule):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Normal weights if `init_std` is set, else `nn.Linear`'s for the whole shape; zero bias."""
+        """Normal weights with `init_std`, else `nn.Linear`'s for the whole shape; zero bias."""
         std, bound = self.init_std, self.in_features**-0.5
         if std is None:
             init_random(self, "weight", lambda t, rng: t.uniform_(-bound, bound, generator=rng))
@@ -105,8 +105,8 @@ class _Linear(ParallelModule):
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, bias={self.bias is not None}, tp={self._group.size}"
 
-    def _plan(self, x: Tensor, weight: Tensor, width: int) -> Any:
-        """Check `x`, and return the fields that every `Plan` starts with."""
+    def _plan(self, x: Tensor, weight: Tensor, width: int, *rest: Any) -> Plan:
+        """Check `x`, and plan the product. `rest` are the plan's optional fields."""
         shape = checks.check_input("x", x)
         if shape[-1] != width:
             raise ValueError(f"x must end in {width} features on this rank, got {tuple(shape)}")
@@ -119,23 +119,26 @@ class _Linear(ParallelModule):
             check_main_grad(self, weight)
             target = weight
         sharded = self._shards_tokens
-        return self._group, sharded, self.seq_dim, dtype, self.overlap and sharded, target
+        overlap = self.overlap and sharded
+        return Plan(self._group, sharded, self.seq_dim, dtype, overlap, target, *rest)
 
 
 def _packing(parts: int | Sequence[int] | Packing, out_features: int) -> Packing | None:
     if isinstance(parts, Packing):
         return parts
     checks.check_integer("out_features", out_features)
-    if not isinstance(parts, Sequence):
+    if isinstance(parts, Sequence):
+        sizes = tuple(parts)
+    else:
         checks.check_integer("parts", parts)
         if out_features % parts:
             raise ValueError(f"out_features={out_features} is not divisible by parts={parts}")
-        parts = (out_features // parts,) * parts
-    for part in parts:
-        checks.check_integer("each size in parts", part)
-    if sum(parts) != out_features:
-        raise ValueError(f"parts={tuple(parts)} must add up to out_features={out_features}")
-    return Packing(tuple(parts), math.gcd(*parts)) if len(parts) > 1 else None
+        sizes = (out_features // parts,) * parts
+    for size in sizes:
+        checks.check_integer("each size in parts", size)
+    if sum(sizes) != out_features:
+        raise ValueError(f"parts={sizes} must add up to out_features={out_features}")
+    return Packing(sizes, math.gcd(*sizes)) if len(sizes) > 1 else None
 
 
 class ColumnParallelLinear(_Linear):
@@ -150,7 +153,7 @@ class ColumnParallelLinear(_Linear):
         gather_output: return all `out_features` on every rank.
         init_std: draw normal weights with this deviation.
         main_grad: add the weight's gradient to a float32 `weight.main_grad` that the caller sets.
-        overlap: run forward's collective under the product, through symmetric memory.
+        overlap: pipeline the collectives that a product waits for, through symmetric memory.
     """
 
     def __init__(
@@ -159,7 +162,7 @@ class ColumnParallelLinear(_Linear):
         out_features: int,
         bias: bool = True,
         *,
-        parts: int | Sequence[int] = 1,
+        parts: int | Sequence[int] | Packing = 1,
         gather_output: bool = False,
         **options: Unpack[LinearOptions],
     ) -> None:
@@ -172,13 +175,11 @@ class ColumnParallelLinear(_Linear):
 
     def forward(self, x: Tensor, *, _recipe: Recipe | None = None) -> Tensor:
         weight = self.weight
-        fields = self._plan(x, weight, self.in_features)
+        norm = _recipe.spec if _recipe is not None and _recipe.makes(x) else None
+        source = () if _recipe is None or norm is None else _recipe.ingredients
+        plan = self._plan(x, weight, self.in_features, self._local_packing, norm)
         check = debug.check_equal_shards if self.sequence_parallel else debug.check_replicated
         check("x", x, self._group)
-        norm, source = None, ()
-        if _recipe is not None and _recipe.makes(x):
-            norm, source = _recipe.spec, _recipe.ingredients
-        plan = Plan(*fields, self._local_packing, norm)
         out = ColumnProduct.apply(plan, x, operand(weight), operand(self.bias), *source)
         if not self.gather_output:
             return out
@@ -205,9 +206,9 @@ class RowParallelLinear(_Linear):
 
     def forward(self, x: Tensor, *, _gate: GateSpec | None = None) -> Tensor:
         weight, width = self.weight, self.in_features // self._group.size
-        fields = self._plan(x, weight, width if _gate is None else 2 * width)
+        plan = self._plan(x, weight, width if _gate is None else 2 * width, None, None, _gate)
         debug.check_equal_shards("x", x, self._group)
         if self._shards_tokens:
             check_even_split("x", x, self.seq_dim, self._group)
         bias = stand_ins(self)["bias"] if self._sharding.replicated else None
-        return RowProduct.apply(Plan(*fields, None, None, _gate), x, operand(weight), bias)
+        return RowProduct.apply(plan, x, operand(weight), bias)

@@ -91,7 +91,7 @@ class ColumnProduct(torch.autograd.Function):
             bias = _cast(unwrap(bias), plan.dtype)
             bias = bias if plan.packing is None else plan.packing.separate(bias)
         if plan.overlap:
-            out = overlap.gather_and_multiply(x, matrix, plan.group, plan.seq_dim)
+            _, out = overlap.gather_and_multiply(x, matrix.t(), plan.group, plan.seq_dim, False)
             return _owned(out if bias is None else out.add_(bias))
         return _owned(F.linear(_gather(x, plan).wait(), matrix, bias))
 
@@ -141,15 +141,15 @@ class RowProduct(torch.autograd.Function):
         refuse_double_backward("RowParallelLinear")
         plan, needs, shard = ctx.plan, ctx.needs_input_grad, upstream[0].contiguous()
         weight, x = ctx.saved_tensors
-        dx = dweight = dbias = None
-        if needs[1] or needs[2]:
-            gathering = _gather(shard, plan, needs[3])
-        if needs[3]:
-            dbias = _bias_gradient(shard, ctx.parameters[1], plan)
-        if needs[1] or needs[2]:
-            dout = gathering.wait()
-        if needs[1]:
-            dx = _cast(dout @ _matrix(weight, plan), plan.dtype)
+        dx: Any = None
+        dweight = None
+        dbias = _bias_gradient(shard, ctx.parameters[1], plan) if needs[3] else None
+        if needs[1] and plan.overlap:
+            matrix = _matrix(weight, plan)
+            dout, dx = overlap.gather_and_multiply(shard, matrix, plan.group, plan.seq_dim, True)
+        elif needs[1] or needs[2]:
+            dout = _gather(shard, plan).wait()  # both products need it, so nothing can hide it
+            dx = _cast(dout @ _matrix(weight, plan), plan.dtype) if needs[1] else None
         if plan.gate is not None and needs[1]:
             packed = (x, None, None, None)
             dx, _, _, _, x = gated_autograd.run_backward(plan.gate, dx, packed, False, needs[2])

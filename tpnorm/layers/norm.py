@@ -224,7 +224,7 @@ class AddLayerNorm(AddNorm):
 
 
 class ParallelAddNorm(_ResidualNorm):
-    """`parallel_add_norm` as a module, with the options of `AddRMSNorm`, `norm` and `dropout1_p`."""
+    """`parallel_add_norm` as a module: `norm`, `dropout1_p` and the options of `AddRMSNorm`."""
 
     _suffixes = ("", "1")
 

@@ -1,4 +1,4 @@
-"""Forward products that overlap with their collective, through torch's symmetric memory."""
+"""Products that overlap with their collective, through torch's symmetric memory."""
 
 import importlib
 
@@ -20,9 +20,13 @@ def check_overlap(group: Group, sequence_parallel: bool) -> None:
     importlib.import_module("torch.distributed._symmetric_memory")  # registers the operators
 
 
-def gather_and_multiply(x: Tensor, matrix: Tensor, group: Group, seq_dim: int) -> Tensor:
+def gather_and_multiply(
+    x: Tensor, right: Tensor, group: Group, seq_dim: int, keep: bool
+) -> tuple[Tensor, Tensor]:
+    """The gathered `x` (only if `keep`), and its product with `right`."""
     fused = torch.ops.symm_mem.fused_all_gather_matmul
-    return fused(x.contiguous(), [matrix.t()], seq_dim, group.name, return_A=False)[1][0]
+    whole, (product,) = fused(x.contiguous(), [right], seq_dim, group.name, return_A=keep)
+    return whole, product
 
 
 def multiply_and_scatter(x: Tensor, matrix: Tensor, group: Group, seq_dim: int) -> Tensor:

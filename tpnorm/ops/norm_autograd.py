@@ -113,7 +113,8 @@ def _gradients(ctx: Any, run: Any, dy: Any, dy1: Any, dh: Any) -> tuple[Tensor |
 
     dscale = None
     if branches:
-        dscale = (ds * norm_torch.sum_branches(spec, *branches, seed)).sum(-1)
+        x, x1, x_bias = branches
+        dscale = (ds * norm_torch.sum_branches(spec, x, x1, x_bias, seed)).sum(-1)
     rows = iter(() if vectors is None else vectors.unbind())
     return (
         dx,
@@ -139,7 +140,7 @@ class _Norm(torch.autograd.Function):
 
 
 # Function.apply spends microseconds in Python on features that this function does not use.
-apply_eager = super(torch.autograd.Function, _Norm).apply  # type: ignore[misc]
+apply_eager = super(torch.autograd.Function, _Norm).apply
 
 _SPEC_SCHEMA = (
     "bool centered, float eps, bool zero_centered, ScalarType? round_dtype, ScalarType out_dtype, "

@@ -15,7 +15,7 @@ class Group:
         if isinstance(tp_group, DeviceMesh):
             if tp_group.ndim != 1:
                 raise ValueError(
-                    f"tp_group must be a 1-D mesh such as mesh['tp'], got {tp_group.ndim} dimensions"
+                    f"tp_group must be a 1-D mesh such as mesh['tp'], got a {tp_group.ndim}-D one"
                 )
             self.mesh, tp_group = tp_group, tp_group.get_group()
         elif tp_group is not None and not isinstance(tp_group, ProcessGroup):

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from tpnorm.parallel.group import Group
 
 
-class Packing(NamedTuple):
-    parts: tuple[int, ...]
-    blocks: int
+class Packing:
+    def __init__(self, parts: tuple[int, ...], blocks: int) -> None:
+        self.parts, self.blocks = parts, blocks
 
     def shard(self, ranks: int) -> "Packing":
         return Packing(tuple([part // ranks for part in self.parts]), self.blocks // ranks)
