@@ -10,6 +10,7 @@ each annotated with its type, then one compile-time argument: the `Config`.
 
 import functools
 from collections.abc import Sequence
+from math import gcd
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -50,6 +51,7 @@ class Config:
         values.update({name: getattr(tile, name) for name in shape})
         self.__dict__.update(values)
         self.kernel = kernel
+        self.interpreted = not isinstance(kernel, triton.JITFunction)  # TRITON_INTERPRET=1
         self.tile = tile
         self.constants = _Constants(values)
         self.variants: dict[tuple[Any, ...], Any] = {}
@@ -67,11 +69,6 @@ class Variant(NamedTuple):
     aligned: bool  # every pointer, to 16 bytes
     strides: int  # how many stride arguments there are
     stride_multiple: int
-
-
-def is_interpreted(kernel: Any) -> bool:
-    """Whether the kernel was defined under TRITON_INTERPRET=1."""
-    return not isinstance(kernel, triton.JITFunction)
 
 
 def compile_variant(variant: Variant, target: Any = None) -> Any:
@@ -108,7 +105,7 @@ def launch(
     """Run `programs` programs on the current stream of GPU `device` (-1: the interpreter)."""
     if not programs:
         return
-    if device < 0 or is_interpreted(config.kernel):
+    if device < 0 or config.interpreted:
         config.kernel[(programs,)](*tensors, *strides, *scalars, config.constants)
         return
     if device != torch._C._cuda_getDevice():
@@ -116,27 +113,14 @@ def launch(
             launch(config, programs, device, tensors, strides, scalars)
         return
 
-    pointers: list[int | None] = []
-    key: list[Any] = []
-    address_bits, stride_bits = 0, 8
-    for tensor in tensors:
-        if tensor is None:
-            pointers.append(None)
-            key.append(None)
-        else:
-            address = tensor.data_ptr()
-            address_bits |= address
-            pointers.append(address)
-            key.append(tensor.dtype)
-    for stride in strides:
-        stride_bits |= stride
-    aligned, multiple = not address_bits & 15, stride_bits & -stride_bits
-    full_key = (device, aligned, multiple, *key)
-    found = config.variants.get(full_key)
+    pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+    dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
+    aligned, multiple = gcd(16, *filter(None, pointers)) == 16, gcd(8, *strides)
+    key = (device, aligned, multiple, *dtypes)
+    found = config.variants.get(key)
     if found is None:
-        binary = compile_variant(Variant(config, key, aligned, len(strides), multiple))
-        found = (binary.run, binary.function, binary.packed_metadata, binary)
-        config.variants[full_key] = found
+        binary = compile_variant(Variant(config, dtypes, aligned, len(strides), multiple))
+        found = config.variants[key] = (binary.run, binary.function, binary.packed_metadata, binary)
     stream = torch._C._cuda_getCurrentRawStream(device)
     found[0](
         programs, 1, 1, stream, found[1], found[2], None, None, None,

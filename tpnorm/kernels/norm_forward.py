@@ -178,8 +178,9 @@ def norm_forward(
     width = shape[-1]
     rows = x.numel() // width
     drops = spec.threshold > 0 or spec.threshold1 > 0
-    options = (width, spec.centered, spec.zero_centered, spec.round_dtype)
-    config = _config(*options, drops, spec.seq_dim)
+    config = _config(
+        width, spec.centered, spec.zero_centered, spec.round_dtype, drops, spec.seq_dim
+    )
     programs = -(-rows // config.rows) * config.across
     source, x_stride = as_rows(x, width)
     x1, x1_stride = as_rows(x1, width)
@@ -187,13 +188,13 @@ def norm_forward(
 
     inputs = (source, x1, residual, row_scale, x_bias, seed, h)
     strides = (x_stride, x1_stride, residual_stride)
-    scalars = (rows, spec.eps, *dropout_scalars(spec, shape, rows))
+    scalars = (rows, spec.eps) + dropout_scalars(spec, shape, rows)
     pieces = None
     if config.across > 1:
         pieces = x.new_empty((rows, config.across, 2), dtype=torch.float32)
         launch(config, programs, device, (*inputs, *[None] * 7, pieces), strides, scalars)
-        config = _config(*options, False, 0)
+        config = _config(width, spec.centered, spec.zero_centered, spec.round_dtype, False, 0)
         inputs = (source if h is None else h, None, None, None, None, None, None)
         strides = (x_stride if h is None else width, width, width)
-    tensors = (*inputs, weight, bias, weight1, bias1, y, y1, stats, pieces)
+    tensors = inputs + (weight, bias, weight1, bias1, y, y1, stats, pieces)
     launch(config, programs, device, tensors, strides, scalars)

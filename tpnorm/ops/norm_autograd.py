@@ -15,7 +15,12 @@ from tpnorm.ops import norm_torch
 from tpnorm.ops.backend import compute_dtype, fill_absent, kernel_module, refuse_double_backward
 
 Outputs = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]  # y, y1, h, statistics
-_CONTIGUOUS = torch.contiguous_format
+
+
+def _empty_like(x: Tensor, dtype: torch.dtype | None) -> Tensor:
+    if dtype is x.dtype and x.is_contiguous():
+        return torch.empty_like(x)  # keywords cost host time
+    return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
 
 
 def _allocate(
@@ -23,12 +28,11 @@ def _allocate(
 ) -> Outputs:
     y, y1, h = buffers
     if y is None:
-        y = torch.empty_like(x, dtype=spec.out_dtype, memory_format=_CONTIGUOUS)
+        y = _empty_like(x, spec.out_dtype)
     if y1 is None and spec.two_outputs:
         y1 = torch.empty_like(y)
     if h is None and spec.sum_dtype is not None:
-        same = spec.sum_dtype is spec.out_dtype
-        h = torch.empty_like(y) if same else torch.empty_like(y, dtype=spec.sum_dtype)
+        h = _empty_like(y, spec.sum_dtype)
     if not keep_stats:
         return y, y1, h, None
     count = x.numel() // x.shape[-1] * (2 if spec.centered else 1)
@@ -54,9 +58,9 @@ def _allocate_grads(
     h: Tensor, dtypes: Sequence[torch.dtype | None], wanted: Sequence[bool]
 ) -> NormGrads:
     """`dtypes` are those of the gradients of x, x1, the residual and the vectors."""
-    dx = torch.empty_like(h, dtype=dtypes[0], memory_format=_CONTIGUOUS)
+    dx = _empty_like(h, dtypes[0])
     dx1 = None if dtypes[1] is None else torch.empty_like(dx)
-    dresidual = None if dtypes[2] is None else torch.empty_like(dx, dtype=dtypes[2])
+    dresidual = None if dtypes[2] is None else _empty_like(dx, dtypes[2])
     vectors = h.new_empty((sum(wanted), h.shape[-1]), dtype=dtypes[3]) if any(wanted) else None
     return NormGrads(dx, dx1, dresidual, vectors, tuple(wanted))
 
