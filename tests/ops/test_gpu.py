@@ -199,3 +199,19 @@ def test_cold_starts_are_bit_identical(tmp_path, capsys):
     """A new process with an empty kernel cache, against this one."""
     exec(COLD_START, {})
     assert run_python("-c", COLD_START, TRITON_CACHE_DIR=str(tmp_path)) == capsys.readouterr().out
+
+
+@pytest.mark.parametrize("function", [tpnorm.add_rms_norm, tpnorm.add_layer_norm])
+def test_a_repeated_call_matches_the_general_path(function):
+    """The general path serves a call with `row_scale`, and ones leave its values as they are."""
+    leaves = [t.requires_grad_() for t in (*block_inputs(64), randn(WIDTH))]
+    upstream, results = [randn(64, WIDTH), randn(64, WIDTH)], []
+    for options in ({"row_scale": torch.ones(64, device="cuda")}, {}, {}):
+        torch.manual_seed(4)
+        outputs = function(*leaves, dropout_p=0.5, row_offset=7, **options)
+        results.append([*outputs, *torch.autograd.grad(outputs, leaves, upstream)])
+    assert_identical(results[2], results[1])
+    assert torch.equal(results[1][1], results[0][1])
+    torch.testing.assert_close(results[1], results[0])
+    with pytest.raises(ValueError, match="weight"):
+        function(*leaves[:2], leaves[2][:-4], leaves[3], dropout_p=0.5, row_offset=7)

@@ -9,7 +9,7 @@ each annotated with its type, then one compile-time argument: the `Config`.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import gcd
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -115,17 +115,32 @@ def launch(
 
     pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
     dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
-    aligned, multiple = gcd(16, *filter(None, pointers)) == 16, gcd(8, *strides)
+    run = launcher(config, device, dtypes, gcd(16, *filter(None, pointers)) == 16, strides)
+    run(programs, *pointers, *strides, *scalars)
+
+
+def launcher(
+    config: Config,
+    device: int,
+    dtypes: Sequence[torch.dtype | None],
+    aligned: bool,
+    strides: Sequence[int],
+) -> Callable[..., None]:
+    """`run(programs, *addresses, *strides, *scalars)`, for while `device` is the current GPU."""
+    multiple = gcd(8, *strides)
     key = (device, aligned, multiple, *dtypes)
-    found = config.variants.get(key)
-    if found is None:
+    if key not in config.variants:
         binary = compile_variant(Variant(config, dtypes, aligned, len(strides), multiple))
-        found = config.variants[key] = (binary.run, binary.function, binary.packed_metadata, binary)
-    stream = torch._C._cuda_getCurrentRawStream(device)
-    found[0](
-        programs, 1, 1, stream, found[1], found[2], None, None, None,
-        *pointers, *strides, *scalars, None,
-    )  # fmt: skip
+        start, current_stream = binary.run, torch._C._cuda_getCurrentRawStream
+
+        def run(programs: int, *arguments: Any) -> None:
+            start(
+                programs, 1, 1, current_stream(device), binary.function, binary.packed_metadata,
+                None, None, None, *arguments, None,
+            )  # fmt: skip
+
+        config.variants[key] = run
+    return config.variants[key]
 
 
 @functools.cache

@@ -9,6 +9,8 @@ piece of the row; the second merges the moments and normalises.
 """
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import triton
@@ -25,7 +27,7 @@ from tpnorm.kernels.blocks import (
     row_sum,
 )
 from tpnorm.kernels.dropout import dropout, dropout_scalars, global_row
-from tpnorm.kernels.launch import Config, as_rows, launch
+from tpnorm.kernels.launch import Config, as_rows, launch, launcher
 from tpnorm.kernels.spec import NormSpec
 
 
@@ -198,3 +200,44 @@ def norm_forward(
         strides = (x_stride if h is None else width, width, width)
     tensors = inputs + (weight, bias, weight1, bias1, y, y1, stats, pieces)
     launch(config, programs, device, tensors, strides, scalars)
+
+
+def bind_plain(
+    spec: NormSpec, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None
+) -> Callable[..., None] | None:
+    """`norm_forward` for contiguous, aligned tensors like these, with all else worked out ahead.
+
+    It takes x, residual, weight, bias, y, h, the statistics and the seed. None if the rows need
+    more than one launch of a compiled kernel.
+    """
+    width = x.shape[-1]
+    rows, strides = x.numel() // width, (width,) * 3
+    drops = spec.threshold > 0
+    config = _config(
+        width, spec.centered, spec.zero_centered, spec.round_dtype, drops, spec.seq_dim
+    )
+    if config.across > 1 or config.interpreted:
+        return None
+
+    def in_order(x: Any, residual: Any, w: Any, b: Any, y: Any, h: Any, stats: Any) -> Any:
+        return x, None, residual, None, None, None, h, w, b, None, None, y, None, stats, None
+
+    given = [None if t is None else t.dtype for t in (x, residual, weight, bias)]
+    results = [spec.out_dtype, spec.sum_dtype, torch.float32]
+    run = launcher(config, x.get_device(), in_order(*given, *results), True, strides)
+    programs, sizes = tiles.ceil_div(rows, config.rows), (*strides, rows, spec.eps)
+    masking = dropout_scalars(spec, x.shape, rows)[1:]
+
+    def bound(x: Any, residual: Any, w: Any, b: Any, y: Any, h: Any, stats: Any, seed: int) -> None:
+        addresses = in_order(
+            x.data_ptr(),
+            None if residual is None else residual.data_ptr(),
+            None if w is None else w.data_ptr(),
+            None if b is None else b.data_ptr(),
+            y.data_ptr(),
+            None if h is None else h.data_ptr(),
+            stats.data_ptr(),
+        )
+        run(programs, *addresses, *sizes, seed, *masking)
+
+    return bound

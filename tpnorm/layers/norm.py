@@ -1,5 +1,6 @@
 """Norm modules. They work on this rank's tokens, and sum their weight gradients in backward."""
 
+import functools
 from typing import Any, TypedDict, Unpack
 
 import torch
@@ -10,7 +11,7 @@ from tpnorm.layers.base import Device, ParallelModule
 from tpnorm.layers.recipe import Recipe
 from tpnorm.ops import checks
 from tpnorm.ops.backend import Backend, check_backend, uses_triton
-from tpnorm.ops.dropout import draw_seed, drop_threshold
+from tpnorm.ops.dropout import Seed, draw_seed, drop_threshold
 from tpnorm.ops.norm import NormKind, resolve_kind
 from tpnorm.ops.norm_call import fused_norm
 from tpnorm.parallel import comm, debug
@@ -139,20 +140,16 @@ class _ResidualNorm(_Norm):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, dropout_p={self.dropout_p}"
 
-    def _mask_source(self, x: Tensor, row_offset: int | None) -> tuple[Any, int]:
-        """The seed and first row that give this rank its part of one process's mask."""
-        group = self._group
-        if group.size == 1:
-            return None, row_offset or 0
-        if not self.sequence_parallel:  # replicas need one mask, however the ranks were seeded
-            seed = draw_seed(x)
-            if isinstance(seed, int):
-                seed = x.new_full((), seed, dtype=torch.int64)
-            return comm.broadcast(seed, group), row_offset or 0
-        if row_offset is None:
-            debug.check_equal_shards("x, under dropout without row_offset,", x, group)
-            row_offset = group.rank * (x.numel() // self.hidden_size)
-        return None, row_offset
+    def _group_seed(self, x: Tensor, own_offset: bool) -> Seed:
+        """Replicas need one mask, however the ranks were seeded."""
+        if self.sequence_parallel:
+            if not own_offset:
+                debug.check_equal_shards("x, under dropout without row_offset,", x, self._group)
+            return None
+        seed = draw_seed(x)
+        if isinstance(seed, int):
+            seed = x.new_full((), seed, dtype=torch.int64)
+        return comm.broadcast(seed, self._group)
 
     def _add_norm(
         self,
@@ -166,10 +163,12 @@ class _ResidualNorm(_Norm):
         dropout1_p: float = 0.0,
     ) -> tuple[Tensor, Any, Tensor]:
         p, p1 = (self.dropout_p, dropout1_p) if self.training else (0.0, 0.0)
-
-        def mask_source() -> tuple[Any, int]:
-            return self._mask_source(x, row_offset)
-
+        group, mask_source = self._group, None
+        if (p or p1) and group.size > 1:
+            if not self.sequence_parallel or debug.enabled(group):
+                mask_source = functools.partial(self._group_seed, x, row_offset is not None)
+            if self.sequence_parallel and row_offset is None:
+                row_offset = group.rank * (x.numel() // self.hidden_size)
         return fused_norm(
             self._centered, 1 + len(self._suffixes), x, vectors, self.eps, self.zero_centered,
             self.round_before_weight, self.out_dtype, self.backend, buffers, residual,

@@ -25,8 +25,11 @@ def draw_seed(x: Tensor) -> int | Tensor:
     """A seed from torch's generator for the device of `x`, without waiting for that device."""
     if not x.is_cuda or torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing():
         return torch.randint(_SEED_LIMIT, (), device=x.device)
-    # A GPU generator is a seed and an offset, both kept on the host: stepping it saves a launch.
-    generator = torch.cuda.default_generators[x.get_device()]
+    return step_generator(torch.cuda.default_generators[x.get_device()])
+
+
+def step_generator(generator: torch.Generator) -> int:
+    """A GPU generator is a seed and an offset, both on the host: stepping it saves a launch."""
     offset = generator.get_offset() + 4
     generator.set_offset(offset)
     mixed = generator.initial_seed() * 0xD1342543DE82EF95 + offset * 0x9E3779B97F4A7C15

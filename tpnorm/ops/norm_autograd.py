@@ -17,7 +17,7 @@ from tpnorm.ops.backend import compute_dtype, fill_absent, kernel_module, refuse
 Outputs = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]  # y, y1, h, statistics
 
 
-def _empty_like(x: Tensor, dtype: torch.dtype | None) -> Tensor:
+def empty_like(x: Tensor, dtype: torch.dtype | None) -> Tensor:
     if dtype is x.dtype and x.is_contiguous():
         return torch.empty_like(x)  # keywords cost host time
     return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
@@ -28,11 +28,11 @@ def _allocate(
 ) -> Outputs:
     y, y1, h = buffers
     if y is None:
-        y = _empty_like(x, spec.out_dtype)
+        y = empty_like(x, spec.out_dtype)
     if y1 is None and spec.two_outputs:
         y1 = torch.empty_like(y)
     if h is None and spec.sum_dtype is not None:
-        h = _empty_like(y, spec.sum_dtype)
+        h = empty_like(y, spec.sum_dtype)
     if not keep_stats:
         return y, y1, h, None
     count = x.numel() // x.shape[-1] * (2 if spec.centered else 1)
@@ -58,9 +58,9 @@ def _allocate_grads(
     h: Tensor, dtypes: Sequence[torch.dtype | None], wanted: Sequence[bool]
 ) -> NormGrads:
     """`dtypes` are those of the gradients of x, x1, the residual and the vectors."""
-    dx = _empty_like(h, dtypes[0])
+    dx = empty_like(h, dtypes[0])
     dx1 = None if dtypes[1] is None else torch.empty_like(dx)
-    dresidual = None if dtypes[2] is None else _empty_like(dx, dtypes[2])
+    dresidual = None if dtypes[2] is None else empty_like(dx, dtypes[2])
     vectors = h.new_empty((sum(wanted), h.shape[-1]), dtype=dtypes[3]) if any(wanted) else None
     return NormGrads(dx, dx1, dresidual, vectors, tuple(wanted))
 
@@ -92,12 +92,18 @@ def _remember(ctx: Any, spec: NormSpec, inputs: Sequence[Any], h: Any, stats: An
     ctx.call = spec, [t if t is None else t.dtype for t in inputs[:9]]
 
 
-def _gradients(ctx: Any, run: Any, dy: Any, dy1: Any, dh: Any) -> tuple[Tensor | None, ...]:
-    """The gradients of the ten inputs. `run` is `_run_backward` or its custom operator."""
+def gradients(
+    spec: NormSpec,
+    dtypes: Sequence[torch.dtype | None],
+    needs: Sequence[bool],
+    saved: Sequence[Any],
+    upstream: Sequence[Any],
+    run: Any = _run_backward,
+) -> tuple[Tensor | None, ...]:
+    """The gradients of the ten inputs, from what `_remember` keeps and those of y, y1 and h."""
     refuse_double_backward("tpnorm's norm")
-    spec, dtypes = ctx.call
-    needs = ctx.needs_input_grad
-    h, stats, row_scale, weight, weight1, seed, *branches = ctx.saved_tensors
+    dy, dy1, dh = upstream
+    h, stats, row_scale, weight, weight1, seed, *branches = saved
     # Like any parameter that the loss does not depend on, those of an unused output get None.
     used = (True, dy is not None, dy is not None, dy1 is not None, dy1 is not None)
     wanted = [need and use for need, use in zip(needs[4:9], used, strict=True)]
@@ -140,7 +146,8 @@ class _Norm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
-        return *_gradients(ctx, _run_backward, *upstream), None
+        spec, dtypes = ctx.call
+        return *gradients(spec, dtypes, ctx.needs_input_grad, ctx.saved_tensors, upstream), None
 
 
 # Function.apply spends microseconds in Python on features that this function does not use.
@@ -201,9 +208,12 @@ def _setup_op(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None
 
 
 def _op_gradients(ctx: Any, dy: Any, dy1: Any, dh: Any, _: Any) -> tuple[Tensor | None, ...]:
-    spec = ctx.call[0]
-    dy1, dh = dy1 if spec.two_outputs else None, None if spec.sum_dtype is None else dh
-    return *_gradients(ctx, _run_backward_op, dy, dy1, dh), *[None] * len(spec)
+    spec, dtypes = ctx.call
+    upstream = dy, dy1 if spec.two_outputs else None, None if spec.sum_dtype is None else dh
+    grads = gradients(
+        spec, dtypes, ctx.needs_input_grad, ctx.saved_tensors, upstream, _run_backward_op
+    )
+    return *grads, *[None] * len(spec)
 
 
 _norm_op.register_autograd(_op_gradients, setup_context=_setup_op)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tpnorm.kernels.spec import NormSpec
-from tpnorm.ops import checks
+from tpnorm.ops import checks, norm_shortcut
 from tpnorm.ops.backend import Backend, uses_triton
 from tpnorm.ops.buffers import check_buffers, deliver, direct_target
 from tpnorm.ops.dropout import Seed, draw_seed, drop_threshold, split_seed
@@ -54,14 +54,27 @@ def fused_norm(
     seq_dim: int = 0,
     x1: Tensor | None = None,
     dropout1_p: float = 0.0,
-    mask_source: Callable[[], tuple[Seed, int]] | None = None,
+    mask_source: Callable[[], Seed] | None = None,
 ) -> tuple[Tensor, Any, Any]:
     """y, y1 and h. `outputs` is 1 for y alone, 2 with h, and 3 with y1 too.
 
     `vectors` are x_bias, weight, bias, weight1 and bias1, and `buffers` are out, out1 and
-    residual_out. `mask_source` gives the seed and row offset once the arguments have passed, as it
-    may communicate. This runs on every call, so the common case takes as few steps as it can.
+    residual_out. `mask_source` gives the seed once the arguments have passed, as it may
+    communicate.
     """
+    buffered = buffers[0] is not None or buffers[1] is not None or buffers[2] is not None
+    compiling = torch.compiler.is_compiling()
+    key, plain = None, (x, residual, vectors[1], vectors[2])
+    simple = outputs < 3 and row_scale is seed is mask_source is vectors[0] is None
+    if simple and not (compiling or buffered):
+        options = (
+            centered, outputs, eps, zero_centered, round_before_weight, out_dtype, backend,
+            residual_dtype, dropout_p, row_offset, seq_dim,
+        )  # fmt: skip
+        key = norm_shortcut.signature(options, *plain)
+        if shortcut := norm_shortcut.find(key):
+            return norm_shortcut.take(*plain, shortcut)
+
     shape = checks.check_input("x", x)
     dtype = x.dtype
     checks.check_number("eps", eps, 0)
@@ -100,27 +113,29 @@ def fused_norm(
         checks.check_row_offset(row_offset)
     triton = uses_triton(x, backend)
     needs_grad = needs_grad and torch.is_grad_enabled()
-    buffered = buffers[0] is not None or buffers[1] is not None or buffers[2] is not None
     if buffered:
         dtypes = (out_dtype or dtype, out_dtype or dtype, sum_dtype)
         named = {name: (buffers[i], dtypes[i]) for i, name in enumerate(_BUFFER_NAMES)}
         check_buffers(named, shape, x, needs_grad)
 
-    number = 0
     if mask_source is not None and (threshold or threshold1):
-        seed, row_offset = mask_source()
-    if seed is not None:
-        number, inputs[9] = split_seed(seed, x)
-    elif threshold or threshold1:
-        drawn = draw_seed(x)
-        number, inputs[9] = (drawn, None) if isinstance(drawn, int) else (0, drawn)
+        seed = mask_source()
+    number, inputs[9] = (0, None) if seed is None else split_seed(seed, x)
     spec = NormSpec(
         centered, float(eps), zero_centered, dtype if round_before_weight else None,
         out_dtype or dtype, sum_dtype, outputs > 2, threshold, threshold1, number, row_offset,
         seq_dim, triton,
     )  # fmt: skip
+    if key and needs_grad and (shortcut := norm_shortcut.remember(key, spec, *plain)):
+        return norm_shortcut.take(*plain, shortcut)
+    if seed is None and (threshold or threshold1):
+        drawn = draw_seed(x)
+        if isinstance(drawn, int):
+            spec = spec._replace(seed=drawn)
+        else:
+            inputs[9] = drawn
 
-    if torch.compiler.is_compiling():
+    if compiling:
         y, y1, h = apply_compiled(spec, inputs)
     elif needs_grad:
         return apply_eager(*inputs, spec)
