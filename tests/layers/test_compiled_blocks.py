@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import tpnorm
 from tests.blocks import HIDDEN, Block, Stack
@@ -60,6 +61,20 @@ def test_llama_and_the_collectives_compile_whole(kind):
 
     x = randn(4, 3).requires_grad_()
     assert_same(torch.autograd.grad(doubled(x), x, x)[0], 2 * x)
+
+
+@pytest.mark.ranks(2, lane="compile")
+@pytest.mark.parametrize("kind", KINDS)
+def test_checkpoint_around_a_compiled_layer_in_a_coalescing_model(kind):
+    torch.compiler.reset()
+    whole, sharded = twins(lambda g: _llama(g, num_hidden_layers=1), tp_group(kind))
+    compiled = torch.compile(sharded.layers[0], fullgraph=True, backend="aot_eager")
+    sharded.layers[0] = checkpoint_wrapper(compiled)
+    tpnorm.coalesce_grad_reduce(sharded)
+    ids = torch.randint(33, (2, 8), device=DEVICE)
+    for model in (whole, sharded):
+        model(ids, labels=ids).loss.backward()
+    assert_same(tpnorm.full_grads(sharded), tpnorm.full_grads(whole))
 
 
 def _llama(group, dtype=None, **fields):

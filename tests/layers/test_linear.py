@@ -112,6 +112,9 @@ def test_main_grad(dtype):
     assert layer.weight.grad is None
     assert_same(grads["weight"], upstreams.double().view(8, 12).t() @ batches.double().view(8, 8))
 
+    layer.weight.sum().backward()  # a use outside the layer
+    assert_same(tpnorm.full_grads(layer)["weight"], grads["weight"] + 1)
+
     layer.weight.grad_added_to_main_grad = False
     layer(own(batches[0])).sum().backward()
     assert layer.weight.grad_added_to_main_grad and layer.weight.grad is not None

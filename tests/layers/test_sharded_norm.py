@@ -50,11 +50,13 @@ class _TwoBranches(nn.Module):
             device=DEVICE,
         )  # fmt: skip
         self.biases = tpnorm.replicate(nn.ParameterList([randn(8)]), group)
+        self.adopt_all = adopt_all
         if adopt_all:
             tpnorm.replicate(self, group)
 
     def forward(self, x):
-        y, y1, h = self.norm(x, x.sin(), x.cos(), x_bias=self.biases[0], row_scale=x[..., 0])
+        bias = self.biases[0] * 1 if self.adopt_all else self.biases[0]
+        y, y1, h = self.norm(x, x.sin(), x.cos(), x_bias=bias, row_scale=x[..., 0])
         return y * y1 + h
 
 

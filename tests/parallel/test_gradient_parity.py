@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -182,7 +183,8 @@ def test_replicas_stay_identical_when_ranks_are_seeded_differently(kind, sequenc
 
 
 @pytest.mark.ranks(4)
-def test_float32_residual_survives_fsdp_mixed_precision():
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_float32_residual_survives_fsdp_mixed_precision(wrapped):
     config = tpnorm.LlamaConfig(
         vocab_size=32, hidden_size=32, intermediate_size=32, num_hidden_layers=2,
         num_attention_heads=4, residual_in_fp32=True,
@@ -190,6 +192,8 @@ def test_float32_residual_survives_fsdp_mixed_precision():
     whole, sharded = twins(
         lambda g: tpnorm.Llama(config, tp_group=g, device=DEVICE), tp_group("mesh", dp=2)
     )
+    if wrapped:
+        sharded.layers[1] = checkpoint_wrapper(sharded.layers[1])
     for unit in (*sharded.layers, sharded):
         fully_shard(unit, mesh=grid(2)["dp"], mp_policy=MixedPrecisionPolicy(torch.bfloat16))
     seen = []
@@ -199,5 +203,5 @@ def test_float32_residual_survives_fsdp_mixed_precision():
     for model in (whole, sharded):
         model(ids, labels=ids).loss.backward()
     assert seen[1].dtype is torch.float32
-    assert torch.equal(*seen)
+    assert torch.equal(*seen[:2])
     assert_same(tpnorm.full_grads(sharded), tpnorm.full_grads(whole), 0.1)  # bfloat16

@@ -18,9 +18,11 @@ from tests.parity import (
     assert_parity,
     assert_replicated,
     assert_same,
+    count,
     grid,
     own,
     randn,
+    recording,
     run,
     tp_group,
     twins,
@@ -157,3 +159,34 @@ def test_replicate(kind):
     torch.manual_seed(dist.get_rank())
     adopted.a.reset_parameters()
     assert_replicated(tpnorm.full_state_dict(adopted)["a.weight"])
+
+
+@pytest.mark.ranks(2)
+def test_state_and_gradients_after_an_evaluation_under_fsdp():
+    model = fully_shard(tpnorm.SwiGLUMLP(8, 8, device=DEVICE), mesh=grid(2)["dp"])
+    grads = run(model, randn(2, 8), randn(2, 8))[2]
+    with torch.no_grad():
+        model(randn(2, 8))
+    assert_same(tpnorm.full_grads(model), grads, 0)
+    with torch.no_grad():
+        model(randn(2, 8))
+    tpnorm.load_full_state_dict(model, grads)
+    run(model, randn(2, 8), randn(2, 8))
+    assert_same(tpnorm.full_state_dict(model), grads, 0)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("kind", KINDS)
+def test_replicate_keeps_ties_and_coalesces_in_either_order(kind):
+    for adopt_first in (True, False):
+        model = _Lora().to(DEVICE)
+        tpnorm.replicate(model.a, tp_group(kind))
+        steps = [lambda m: tpnorm.replicate(m, tp_group(kind)), tpnorm.coalesce_grad_reduce]
+        for step in steps if adopt_first else reversed(steps):
+            step(model)
+        assert model.a.weight is model.b.weight
+        with recording() as events:
+            model(randn(2, 8)).sum().backward()
+        assert count(events, "allreduce") == 1
+    with pytest.raises(ValueError, match="sparse=True"):
+        tpnorm.replicate(nn.Embedding(4, 4, sparse=True), tp_group(kind))

@@ -112,16 +112,17 @@ class ParallelAttention(ParallelModule):
                 for _ in range(2)
             )
         self.out = RowParallelLinear(parts[0], hidden_size, out_bias, **options)
-        self._follow_weights()
+        self._move_frequencies(self.qkv.weight)
 
-    def _follow_weights(self) -> None:
-        weight = self.qkv.weight
-        if self._frequencies is not None and not weight.is_meta:
-            self._frequencies = self._frequencies.to(weight.device)
+    def _move_frequencies(self, beside: Tensor) -> None:
+        frequencies = self._frequencies
+        if frequencies is not None and frequencies.device != beside.device and not beside.is_meta:
+            with torch.inference_mode(False):
+                self._frequencies = frequencies.to(beside.device)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         super()._apply(*args, **kwargs)
-        self._follow_weights()
+        self._move_frequencies(self.qkv.weight)
         return self
 
     def _own_heads(self, columns: Tensor) -> Tensor:
@@ -141,9 +142,9 @@ class ParallelAttention(ParallelModule):
         return heads.transpose(1, 2) if self.seq_dim else heads.permute(2, 0, 1, 3)
 
     def _heads(self, packed: Tensor, positions: Tensor | None) -> Sequence[Tensor]:
-        frequencies = self._frequencies
-        if frequencies is not None:
-            frequencies = frequencies.to(packed.device)
+        if not torch.compiler.is_compiling():
+            self._move_frequencies(packed)  # FSDP2 moves weights without telling their module
+        frequencies = None if self._frequencies is None else self._frequencies.to(packed.device)
         how = (self.seq_dim, uses_triton(packed, self.backend))
         if self.q_norm is None or self.k_norm is None:
             return SplitHeads.apply(packed, frequencies, positions, self._counts, *how)

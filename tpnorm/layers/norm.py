@@ -192,7 +192,7 @@ class AddNorm(_ResidualNorm):
         residual_out: Tensor | None = None,
         _recipe: Recipe | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """`(y, h)`. `x_bias` is a replicated vector, whose gradient is summed like the weight's.
+        """`(y, h)`. If `x_bias` is a parameter, its gradient is summed like the weight's.
 
         Dropout takes the shards to be equal. If they are not, pass each rank's `row_offset`.
         """

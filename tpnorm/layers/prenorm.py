@@ -12,7 +12,7 @@ from tpnorm.layers.linear import ColumnParallelLinear
 from tpnorm.layers.mlp import SwiGLUMLP
 from tpnorm.layers.norm import AddNorm
 from tpnorm.layers.recipe import Recipe
-from tpnorm.layers.stream import KeepsResidual, revealed
+from tpnorm.layers.stream import KeepsResidual
 
 Sublayer = ColumnParallelLinear | SwiGLUMLP | ParallelAttention
 
@@ -61,5 +61,5 @@ class PreNorm(KeepsResidual, ParallelModule):
                 "needs its weight: shard the PreNorm or the block around it"
             )
         recipe = Recipe() if torch.is_grad_enabled() else None
-        y, h = add_norm(x, revealed(residual), x_bias=x_bias, row_scale=row_scale, _recipe=recipe)
+        y, h = add_norm(x, residual, x_bias=x_bias, row_scale=row_scale, _recipe=recipe)
         return self.sublayer(y, _recipe=recipe, **sublayer_options), h

@@ -1,37 +1,35 @@
 """Keeps a float32 residual stream in float32 under FSDP2's mixed precision.
 
 FSDP2 casts a unit's tensor inputs to the parameters' dtype in a hook. A residual that is wider
-than x goes past that hook inside an object that it does not open. Its gradient comes from the same
-autograd node as that of x, so FSDP2 still learns when the unit's backward is over.
+than x stays out of the arguments until that hook has run. Its gradient comes from the same autograd
+node as that of x, so FSDP2 still learns when the unit's backward is over.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 
-class _Hidden:
-    def __init__(self, residual: Tensor) -> None:
-        self.residual = residual
-
-
-def revealed(residual: Any) -> Tensor | None:
-    return residual.residual if isinstance(residual, _Hidden) else residual
+def call_keeping_residual(unit: nn.Module, call: Callable[..., Any], *args: Any, **kw: Any) -> Any:
+    """`call(x, residual, ...)`, which runs `unit` with its hooks."""
+    if not isinstance(unit, FSDPModule) or not args:
+        return call(*args, **kw)
+    x, residual = args[0], args[1] if len(args) > 1 else kw.get("residual")
+    if not (
+        isinstance(x, Tensor) and isinstance(residual, Tensor) and residual.itemsize > x.itemsize
+    ):
+        return call(*args, **kw)
+    kw.pop("residual", None)
+    with unit.register_forward_pre_hook(lambda _, cast: (cast[0], residual, *cast[2:])):
+        return call(x, None, *args[2:], **kw)
 
 
 class KeepsResidual(nn.Module):
-    """For a module called as `(x, residual)`, whose forward reads `revealed(residual)`."""
+    """For a module that is called as `(x, residual)`."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(self, FSDPModule) and args:
-            if len(args) > 1 and _is_wider(args[1], args[0]):
-                args = (args[0], _Hidden(args[1]), *args[2:])
-            elif _is_wider(kwargs.get("residual"), args[0]):
-                kwargs["residual"] = _Hidden(kwargs["residual"])
+        if isinstance(self, FSDPModule):
+            return call_keeping_residual(self, super().__call__, *args, **kwargs)
         return super().__call__(*args, **kwargs)
-
-
-def _is_wider(residual: Any, x: Any) -> bool:
-    both = isinstance(residual, Tensor) and isinstance(x, Tensor)
-    return both and residual.element_size() > x.element_size()

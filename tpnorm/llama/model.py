@@ -15,7 +15,7 @@ from tpnorm.layers.masks import TokenLayout, check_tokens
 from tpnorm.layers.mlp import SwiGLUMLP
 from tpnorm.layers.norm import AddRMSNorm
 from tpnorm.layers.prenorm import PreNorm
-from tpnorm.layers.stream import KeepsResidual, revealed
+from tpnorm.layers.stream import KeepsResidual, call_keeping_residual
 from tpnorm.llama.config import ACTIVATIONS, LlamaConfig
 from tpnorm.ops import checks
 from tpnorm.ops.backend import Backend
@@ -79,7 +79,7 @@ class LlamaLayer(KeepsResidual, ParallelModule):
     def forward(
         self, x: Tensor, residual: Tensor | None = None, tokens: TokenLayout | None = None
     ) -> tuple[Tensor, Tensor]:
-        return self.mlp(*self.attention(x, revealed(residual), _tokens=tokens))
+        return self.mlp(*self.attention(x, residual, _tokens=tokens))
 
 
 class _Head(VocabParallelEmbedding):
@@ -208,7 +208,9 @@ class Llama(ParallelModule):
                 targets. With the count over all micro-batches, their losses add up to one batch's.
         """
         self._check_batch(input_ids, labels)
-        if num_items_in_batch is not None and not isinstance(num_items_in_batch, Tensor):
+        if isinstance(num_items_in_batch, Tensor):
+            checks.check_ids("num_items_in_batch", num_items_in_batch, num_items_in_batch.device)
+        elif num_items_in_batch is not None:
             checks.check_integer("num_items_in_batch", num_items_in_batch, 0)
         # Padding goes at the end, where causal attention and the dropout masks ignore it.
         multiple = self._group.size if self.sequence_parallel else 1
@@ -223,8 +225,8 @@ class Llama(ParallelModule):
             kind = x.device.type
             autocast = torch.is_autocast_enabled(kind)
             tokens.build_bias(True, torch.get_autocast_dtype(kind) if autocast else x.dtype)
-        for layer in self.layers:
-            x, residual = layer(x, residual, tokens)
+        for layer in self.layers:  # the FSDP2 unit may be a wrapper around the layer
+            x, residual = call_keeping_residual(layer, layer, x, residual, tokens)
         y, _ = self.norm(x, residual)
 
         def read_out(y: Tensor, weight: Tensor) -> Tensor:

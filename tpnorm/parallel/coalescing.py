@@ -8,15 +8,28 @@ from torch.distributed.fsdp import FSDPModule
 
 from tpnorm.parallel.layout import Sharding, sharding_of
 from tpnorm.parallel.reduction import coalesce, sums_gradients
+from tpnorm.parallel.replication import swap_in
+
+
+def _is_unit(module: nn.Module) -> bool:
+    """Whether a module inside a scope needs a scope of its own.
+
+    An FSDP2 unit's weights are still sharded when the outer forward starts. A compiled module must
+    find the same state when activation checkpointing runs it again, after the outer scope's end.
+    """
+    if isinstance(module, FSDPModule):
+        return True
+    if torch.compiler.is_compiling():
+        return False
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
 
 
 def _members(module: nn.Module, found: list[tuple[nn.Module, Sharding]]) -> None:
-    """The modules of a scope. It stops at a nested FSDP2 unit, whose weights are still sharded."""
     sharding = sharding_of(module)
     if sharding is not None and sharding.coalesced is None and sums_gradients(sharding):
         found.append((module, sharding))
     for child in module._modules.values():
-        if isinstance(child, FSDPModule):
+        if child is not None and _is_unit(child):
             coalesce_grad_reduce(child)
         elif child is not None:
             _members(child, found)
@@ -44,9 +57,9 @@ def _close_scope(module: Any, args: Any, output: Any) -> None:
 def coalesce_grad_reduce(module: nn.Module) -> None:
     """Make the gradients that tpnorm sums under `module` travel in one all-reduce per backward.
 
-    Call it once, before or after DDP or FSDP2 wrap the module. Each nested FSDP2 unit gets an
-    all-reduce of its own. It applies while `module` is being called; a layer called from outside
-    still sums its gradients by itself.
+    Call it once, before or after DDP or FSDP2 wrap the module. Each nested FSDP2 unit or
+    compiled module gets an all-reduce of its own. It applies while `module` is being called; a
+    layer called from outside still sums its gradients by itself.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be an nn.Module, got {type(module).__name__}")
@@ -59,4 +72,7 @@ def coalesce_grad_reduce(module: nn.Module) -> None:
     module.__dict__["_coalescing"] = []
     # FSDP2 puts its own hook first, whichever is registered later, and so unshards before this.
     module.register_forward_pre_hook(_open_scope)
+    for key, hook in list(module._forward_pre_hooks.items()):
+        if hook is swap_in:  # it takes its stand-ins from the scope
+            module._forward_pre_hooks[key] = module._forward_pre_hooks.pop(key)
     module.register_forward_hook(_close_scope, always_call=True)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from tpnorm.parallel import comm, debug
 from tpnorm.parallel.group import Group
 from tpnorm.parallel.layout import Sharding
-from tpnorm.parallel.parameters import as_gradient, describe, operand, unwrap
+from tpnorm.parallel.parameters import as_gradient, describe, operand, to_local, unwrap
 
 _HALF = (torch.float16, torch.bfloat16)
 
@@ -113,13 +113,14 @@ def _join_late(sharding: Sharding, found: dict[str, Any]) -> dict[str, Tensor] |
             or not torch._C._will_engine_execute_node(node)
         ):
             continue
-        leaves = {}
+        routed = {}
         for index, (name, parameter) in enumerate(found.items(), start):
             local = unwrap(parameter).detach()
             widen = sharding.takes_float32 and local.dtype in _HALF
-            leaves[name] = (local.float() if widen else local).requires_grad_()
-            node.late.append((index, leaves[name]))
-        return leaves
+            leaf = (local.float() if widen else local).requires_grad_()
+            node.late.append((index, leaf))
+            routed[name] = leaf.view_as(leaf)  # only parameters may look like leaves
+        return routed
     return None
 
 
@@ -154,9 +155,12 @@ def stand_ins(module: Any) -> dict[str, Tensor]:
 
 
 def stand_in(vector: Tensor, sharding: Sharding) -> Tensor:
-    """The same for a replicated vector that a caller passes in."""
+    """The same for a parameter that a caller passes in.
+
+    A computed vector keeps its local gradient: `replicate` sums that of the parameters behind it.
+    """
     if not (vector.requires_grad and torch.is_grad_enabled()):
         return unwrap(operand(vector))
-    if not torch.compiler.is_compiling() and isinstance(vector.grad_fn, _StandIns._backward_cls):
-        return vector  # `replicate` already sums its gradient
+    if not vector.is_leaf:
+        return to_local(vector)
     return _through_node(sharding, {"vector": vector})["vector"]

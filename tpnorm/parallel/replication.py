@@ -47,7 +47,7 @@ def _adopted(module: nn.Module) -> list[Any]:
     return found
 
 
-def _swap_in(module: Any, args: Any) -> None:
+def swap_in(module: Any, args: Any) -> None:
     """Put stand-ins where the module, and any forward that reaches into a child, will look."""
     swapped: list[tuple[Any, dict[str, Tensor]]] = []
     module._swapped.append(swapped)
@@ -67,6 +67,31 @@ def _swap_out(module: Any, args: Any, output: Any) -> None:
             inner.__dict__["_originals"] = None
 
 
+def _on_mesh(parameter: nn.Parameter, group: Group) -> nn.Parameter:
+    """The old parameter remembers its DTensor, so that modules that shared it still do."""
+    known = parameter.__dict__.get("_replica")
+    if known is None or known.device_mesh != group.mesh:
+        whole = to_group_kind(parameter.detach(), Layout(tuple(parameter.shape)), group)
+        known = parameter.__dict__["_replica"] = nn.Parameter(whole, parameter.requires_grad)
+    return known
+
+
+def _check_adoptable(module: nn.Module, group: Group) -> None:
+    if getattr(module, "sparse", False) is True:
+        raise ValueError(
+            f"module has a {type(module).__name__} with sparse=True: use dense gradients"
+        )
+    served = {device.type for device in group.process_group._device_types}
+    served = served if group.mesh is None else {group.mesh.device_type}
+    for name, parameter in module.named_parameters(recurse=False):
+        if isinstance(parameter, DTensor) and parameter.device_mesh != group.mesh:
+            raise ValueError(f"module's {name} is a DTensor: call replicate before FSDP2")
+        if not parameter.is_meta and parameter.device.type not in served:
+            raise ValueError(
+                f"module's {name} is on {parameter.device}, but tp_group serves {sorted(served)}"
+            )
+
+
 def replicate(module: ModuleT, tp_group: TPGroup, *, reduce_grad: bool = True) -> ModuleT:
     """Make a user's module safe among sharded tokens, in place, and return it.
 
@@ -81,25 +106,20 @@ def replicate(module: ModuleT, tp_group: TPGroup, *, reduce_grad: bool = True) -
     if group.process_group is None:
         return module
     fresh: list[Any] = [inner for inner in module.modules() if sharding_of(inner) is None]
-    converted: dict[Tensor, nn.Parameter] = {}  # keeps tied parameters tied
     for inner in fresh:
-        for name, parameter in inner.named_parameters(recurse=False):
-            if isinstance(parameter, DTensor):
-                raise ValueError(f"module's {name} is a DTensor: call replicate before FSDP2")
-            if group.mesh is not None and parameter not in converted:
-                whole = to_group_kind(parameter.detach(), Layout(tuple(parameter.shape)), group)
-                converted[parameter] = nn.Parameter(whole, parameter.requires_grad)
+        _check_adoptable(inner, group)
     for inner in fresh:
         sharding = Sharding(group)
         sharding.reduce_grad, sharding.takes_float32 = reduce_grad, False
         for name, parameter in list(inner._parameters.items()):
             if parameter is not None:
-                setattr(inner, name, converted.get(parameter, parameter))
+                if group.mesh is not None and not isinstance(parameter, DTensor):
+                    setattr(inner, name, _on_mesh(parameter, group))
                 sharding.layouts[name] = Layout(tuple(parameter.shape))
                 sharding.replicated.append(name)
         _synchronise(inner, group)
         inner.__dict__.update(_sharding=sharding, _swapped=[], _originals=None)
-        inner.register_forward_pre_hook(_swap_in, prepend=True)
+        inner.register_forward_pre_hook(swap_in, prepend="_coalescing" not in inner.__dict__)
         inner.register_forward_hook(_swap_out, always_call=True)
         if hasattr(type(inner), "reset_parameters"):
             inner.__dict__["reset_parameters"] = _ResetTogether(inner, group)

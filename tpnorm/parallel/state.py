@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -35,6 +36,8 @@ def entries(module: nn.Module, prefix: str = "") -> Iterator[Entry]:
     """Everything that `state_dict` has, named as if no wrapper stood in between."""
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be an nn.Module, got {type(module).__name__}")
+    if isinstance(module, FSDPModule):
+        module.reshard()  # a forward with no backward leaves temporary copies in its place
     sharding = sharding_of(module)
     for name, tensor in (*module._parameters.items(), *module._buffers.items()):
         if tensor is None or name in module._non_persistent_buffers_set:
@@ -56,6 +59,12 @@ def gradient_entries(module: nn.Module) -> list[Entry]:
     for entry in entries(module):
         if isinstance(entry.tensor, nn.Parameter) and entry.grad is not None:
             unique.setdefault(entry.tensor, entry)
+    for weight, entry in unique.items():
+        # A use outside its layer, as in linear_cross_entropy, leaves a part of the gradient here.
+        if entry.main_grad and weight.grad is not None:
+            if not getattr(weight, "grad_added_to_main_grad", False):
+                unwrap(entry.grad).add_(unwrap(weight.grad))
+            weight.grad = None
     return list(unique.values())
 
 
