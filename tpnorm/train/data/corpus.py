@@ -1,0 +1,86 @@
+"""Samples: windows of the token stream, split and shuffled."""
+
+from collections.abc import Sequence
+from hashlib import blake2b
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tpnorm.train.data.cache import cached_tokens
+from tpnorm.train.data.files import find_files
+from tpnorm.train.data.tokenizer import Tokenizer
+
+IGNORED = -100
+
+
+def shuffled(index: int, size: int, key: str) -> int:
+    """Entry `index` of a permutation of `range(size)` that `key` picks, without building it.
+
+    A Feistel network permutes the numbers of 2 * half bits. Applied until the result is below
+    `size`, it permutes those. Changing this changes the samples that a resumed run reads.
+    """
+    half = ((size - 1).bit_length() + 1) // 2
+    mask = (1 << half) - 1
+    while True:
+        left, right = index >> half, index & mask
+        for turn in range(6):
+            noise = blake2b(f"{key} {turn} {right}".encode(), digest_size=8).digest()
+            left, right = right, (left + int.from_bytes(noise, "little")) & mask
+        index = left << half | right
+        if index < size:
+            return index
+
+
+class Corpus:
+    """Documents joined into one stream of tokens and cut into windows of `seq_len`.
+
+    The last `eval_fraction` of the tokens is held out. `fingerprint` is a hash of the whole stream.
+    A batch is `(input_ids, labels)`, both int64 `[count, seq_len]`; the labels are unshifted, with
+    -100 on padding.
+    """
+
+    def __init__(
+        self,
+        paths: Sequence[Path] | None,
+        tokenizer: Tokenizer,
+        *,
+        seq_len: int,
+        seed: int,
+        field: str = "text",
+        eval_fraction: float = 0.01,
+        cache_dir: Path | None = None,
+    ) -> None:
+        if seq_len < 2:
+            raise ValueError(f"--seq-len must be at least 2, got {seq_len}")
+        if not 0 <= eval_fraction < 1:
+            raise ValueError(f"--eval-fraction must be at least 0 and below 1, got {eval_fraction}")
+        self.seq_len, self.seed = seq_len, seed
+        tokens, self.fingerprint = cached_tokens(find_files(paths), tokenizer, field, cache_dir)
+        if len(tokens) < 2:
+            raise ValueError("--data gives fewer than two tokens: there is nothing to predict")
+        split = max(2, len(tokens) - int(len(tokens) * eval_fraction))
+        self._train, self._eval = tokens[:split], tokens[split:]
+        # A last window of one token has no target, and is left out.
+        self.train_samples = (len(self._train) + seq_len - 2) // seq_len
+        self.eval_samples = (len(self._eval) + seq_len - 2) // seq_len
+
+    def train_batch(self, start: int, count: int) -> tuple[Tensor, Tensor]:
+        """Samples `start` to `start + count - 1`, numbered on through the epochs."""
+        size = self.train_samples
+        places = (divmod(sample, size) for sample in range(start, start + count))
+        windows = [shuffled(index, size, f"{self.seed} {epoch}") for epoch, index in places]
+        return self._batch(self._train, windows)
+
+    def eval_batch(self, start: int, count: int) -> tuple[Tensor, Tensor]:
+        """Held-out samples, in order. Rows past the end are all padding."""
+        tokens = self._eval[: self.eval_samples * self.seq_len]
+        return self._batch(tokens, range(start, start + count))
+
+    def _batch(self, tokens: np.ndarray, windows: Sequence[int]) -> tuple[Tensor, Tensor]:
+        labels = np.full((len(windows), self.seq_len), IGNORED, np.int64)
+        for row, window in zip(labels, windows, strict=True):
+            ids = tokens[window * self.seq_len : (window + 1) * self.seq_len]
+            row[: len(ids)] = ids
+        return torch.from_numpy(labels.clip(min=0)), torch.from_numpy(labels)
