@@ -37,7 +37,7 @@ def _moments(values: tl.tuple, first: tl.int32, C: tl.constexpr) -> tl.tuple:
         total = values[0]
         for chunk in tl.static_range(1, C.chunks):
             total += values[chunk]
-        mean = row_sum(total) / tl.minimum(C.width - first, C.chunks * C.block)
+        mean = row_sum(total) / tl.minimum(-first + C.width, C.chunks * C.block)
     squares = tl.zeros((C.rows, C.block), tl.float32)
     for chunk in tl.static_range(C.chunks):
         value = values[chunk]
@@ -55,7 +55,7 @@ def _merge_moments(PIECES: tl.tensor, row: tl.tensor, live: tl.tensor, C: tl.con
     means = tl.load(PIECES + (row * C.across + piece) * 2, mask, 0.0)
     squares = tl.load(PIECES + (row * C.across + piece) * 2 + 1, mask, 0.0)
     span: tl.constexpr = C.chunks * C.block
-    count = tl.maximum(tl.minimum(C.width - piece * span, span), 0).to(tl.float32)
+    count = tl.maximum(tl.minimum(-piece * span + C.width, span), 0).to(tl.float32)
     mean = row_sum(means * count) / C.width
     return mean, row_sum(squares + count * (means - mean) * (means - mean))
 
