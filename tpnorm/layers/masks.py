@@ -1,4 +1,6 @@
-"""Which tokens attend to which: padding and packed documents."""
+"""Which tokens attend to which: padding, packed documents and sliding windows."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -26,14 +28,21 @@ class TokenLayout:
         if documents is not None and checks.can_read(documents) and not documents.any():
             self.documents = None
 
-    def build_bias(self, causal: bool, dtype: torch.dtype) -> None:
-        """Set `bias` to `[batch, 1, length, length]` scores to add, if anything is masked."""
+    def build_bias(self, causal: bool, dtype: torch.dtype, band: Tensor | None = None) -> None:
+        """Set `bias` to `[batch or 1, 1, length, length]` scores to add, if anything is masked.
+
+        `band` is `[length, length]`, and false for the pairs of tokens that are too far apart.
+        """
         known = self.documents if self.real is None else self.real
+        if known is None and band is not None:
+            known = band[:1]
         if known is None:
             return
         batch, length = known.shape
         index = torch.arange(length, device=known.device)
         allowed = (index[:, None] >= index) | (not causal)
+        if band is not None:
+            allowed = allowed & band
         if self.real is not None:
             allowed = allowed & self.real[:, None, :]
         if self.documents is not None:
@@ -42,6 +51,31 @@ class TokenLayout:
         allowed = allowed | ((index[:, None] == index) & ~allowed.any(-1, keepdim=True))
         bias = torch.zeros((batch, length, length), dtype=dtype, device=known.device)
         self.bias = bias.masked_fill_(~allowed, float("-inf"))[:, None]
+
+
+def layer_layouts(
+    tokens: TokenLayout | None, windows: Sequence[int | None], length: int, x: Tensor
+) -> list[TokenLayout | None]:
+    """Each causal layer's layout, with its mask built for the activations `x`.
+
+    Layers with the same window share a mask. A window that covers `length` masks nothing.
+    """
+    kind = x.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+    windows = [None if window is None or window >= length else window for window in windows]
+    layouts = {}
+    for window in dict.fromkeys(windows):
+        layout, band = tokens, None
+        if window is not None:
+            layout, index = TokenLayout(None, None), torch.arange(length, device=x.device)
+            band = index > index[:, None] - window
+            if tokens is not None:
+                layout.real, layout.positions = tokens.real, tokens.positions
+                layout.documents = tokens.documents
+        if layout is not None:
+            layout.build_bias(True, dtype, band)
+        layouts[window] = layout
+    return [layouts[window] for window in windows]
 
 
 def _documents(positions: Tensor, real: Tensor | None) -> Tensor:

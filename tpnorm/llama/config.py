@@ -1,11 +1,18 @@
 """The model's sizes and options."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from tpnorm.layers.rope import rope_frequencies
 from tpnorm.ops.checks import check_integer, check_number
 
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}
+FULL, SLIDING = "full_attention", "sliding_attention"
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+_FLAGS = (
+    "tie_word_embeddings", "attention_bias", "mlp_bias", "qkv_bias", "qk_norm", "residual_in_fp32",
+)  # fmt: skip
 _SIZES = (
     "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",
     "num_key_value_heads", "head_dim", "max_position_embeddings",
@@ -17,6 +24,10 @@ class LlamaConfig:
     """Hugging Face's field names and defaults, and then four of tpnorm's own.
 
     Attributes:
+        model_type: the family that `save_pretrained` writes, if that one can express the rest.
+        sliding_window: how many tokens each one attends to, itself included.
+        layer_types: "sliding_attention" or "full_attention" for each layer. Without it, all layers
+            have the window.
         qkv_bias: a bias on the QKV projection alone, as in Qwen2.
         qk_norm: an RMSNorm on each query and key head, as in Qwen3.
         residual_dropout: dropout on each sublayer's output.
@@ -46,6 +57,9 @@ class LlamaConfig:
     attention_bias: bool = False
     attention_dropout: float = 0.0
     mlp_bias: bool = False
+    sliding_window: int | None = None
+    layer_types: list[str] | None = None
+    model_type: str = "llama"
 
     qkv_bias: bool = False
     qk_norm: bool = False
@@ -70,12 +84,18 @@ class LlamaConfig:
                 f"num_attention_heads={self.num_attention_heads} is not divisible by "
                 f"num_key_value_heads={self.num_key_value_heads}"
             )
-        if self.rope_parameters is not None:
-            if self.rope_scaling is not None:
-                raise ValueError("give rope_parameters or rope_scaling, not both")
-            scaling = dict(self.rope_parameters)
-            self.rope_theta = scaling.pop("rope_theta", self.rope_theta)
-            self.rope_scaling, self.rope_parameters = scaling, None
+        self._settle_rope(self.head_dim)
+        self._settle_windows()
+        for name in _FLAGS:
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"{name} must be true or false, got {getattr(self, name)!r}")
+        if self.model_type not in _FAMILIES:
+            raise ValueError(
+                f"model_type must be one of {list(_FAMILIES)}, got {self.model_type!r}"
+            )
+        if self.pad_token_id is not None:
+            check_integer("pad_token_id", self.pad_token_id, -self.vocab_size)
+            check_number("pad_token_id", self.pad_token_id, -self.vocab_size, self.vocab_size - 1)
         check_number("initializer_range", self.initializer_range, 0)
         check_number("rms_norm_eps", self.rms_norm_eps, 0)
         check_number("residual_dropout", self.residual_dropout, 0, 1)
@@ -88,3 +108,44 @@ class LlamaConfig:
                 "attention_dropout must be 0, because SDPA's mask would depend on the group size: "
                 "use residual_dropout"
             )
+
+    def _settle_rope(self, head_dim: int) -> None:
+        """Bring every spelling to one: `rope_theta`, and `rope_scaling` with a `rope_type`."""
+        if self.rope_parameters is not None and self.rope_scaling is not None:
+            raise ValueError("give rope_parameters or rope_scaling, not both")
+        name = "rope_scaling" if self.rope_parameters is None else "rope_parameters"
+        given = getattr(self, name)
+        if given is not None and not isinstance(given, Mapping):
+            raise TypeError(f"{name} must be a dict, got {type(given).__name__}")
+        scaling = dict(given or {})
+        self.rope_theta = scaling.pop("rope_theta", self.rope_theta)
+        if scaling.pop("partial_rotary_factor", None) not in (None, 1):
+            raise ValueError(f"partial_rotary_factor in {name} must be 1")
+        kind = scaling.setdefault("rope_type", scaling.pop("type", "default"))
+        if kind == "llama3":
+            scaling.setdefault("original_max_position_embeddings", self.max_position_embeddings)
+        rope_frequencies(head_dim, self.rope_theta, scaling)  # refuses what it cannot compute
+        self.rope_scaling, self.rope_parameters = None if kind == "default" else scaling, None
+
+    def _settle_windows(self) -> None:
+        """Keep `layer_types` only where the layers differ."""
+        if self.sliding_window is not None:
+            check_integer("sliding_window", self.sliding_window)
+        kinds = self.layer_types
+        if kinds is None:
+            return
+        if not isinstance(kinds, list | tuple) or len(kinds) != self.num_hidden_layers:
+            raise ValueError(f"layer_types must list all {self.num_hidden_layers} layers")
+        for kind in kinds:
+            if kind not in (FULL, SLIDING):
+                raise ValueError(f"layer_types must be {FULL!r} or {SLIDING!r}, got {kind!r}")
+        if SLIDING not in kinds:
+            self.sliding_window = None
+        elif self.sliding_window is None:
+            raise ValueError(f"layer_types has {SLIDING!r}, but no sliding_window is in use")
+        self.layer_types = list(kinds) if len(set(kinds)) > 1 else None
+
+    def _windows(self) -> list[int | None]:
+        """Each layer's window."""
+        kinds = self.layer_types or [SLIDING] * self.num_hidden_layers
+        return [self.sliding_window if kind == SLIDING else None for kind in kinds]

@@ -1,6 +1,8 @@
 """Llama, from tpnorm's layers."""
 
-from typing import Any, NamedTuple
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -11,11 +13,12 @@ from tpnorm.layers.attention import ParallelAttention, group_sizes
 from tpnorm.layers.base import Device, ParallelModule
 from tpnorm.layers.embedding import VocabParallelEmbedding
 from tpnorm.layers.loss import linear_cross_entropy
-from tpnorm.layers.masks import TokenLayout, check_tokens
+from tpnorm.layers.masks import TokenLayout, check_tokens, layer_layouts
 from tpnorm.layers.mlp import SwiGLUMLP
 from tpnorm.layers.norm import AddRMSNorm
 from tpnorm.layers.prenorm import PreNorm
 from tpnorm.layers.stream import KeepsResidual, revealed
+from tpnorm.llama import export, pretrained
 from tpnorm.llama.config import ACTIVATIONS, LlamaConfig
 from tpnorm.ops import checks
 from tpnorm.ops.backend import Backend
@@ -119,7 +122,7 @@ class Llama(ParallelModule):
         if not isinstance(config, LlamaConfig):
             raise TypeError(f"config must be a tpnorm.LlamaConfig, got {type(config)}")
         _check_group_size(config, self._group.size)
-        self.config, self.backend = config, backend
+        self.config, self.backend, self._windows = config, backend, config._windows()
         placement, std = self._placement(device, dtype), config.initializer_range
         options = {**placement, "backend": backend}
         linear = {"init_std": std, "main_grad": main_grad, "overlap": overlap}
@@ -132,6 +135,42 @@ class Llama(ParallelModule):
         )
         self.norm = _add_norm(config, True, options)
         self.head = None if config.tie_word_embeddings else _Head(*table, init_std=std, **placement)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name_or_dir: str | os.PathLike[str],
+        *,
+        tp_group: TPGroup = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        revision: str | None = None,
+        overrides: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Self:
+        """A Llama, Mistral, Qwen2 or Qwen3 from the hub or a folder. All ranks must call it.
+
+        `dtype` is torch's default unless given, whatever the files hold. `overrides` replaces
+        fields of the config, and `options` go to the constructor.
+        """
+        return pretrained.build(
+            cls, name_or_dir, revision, overrides, tp_group, device, dtype=dtype, **options
+        )
+
+    def save_pretrained(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        dtype: torch.dtype | None = None,
+        max_shard_bytes: int = 2**31,
+        tokenizer_from: str | os.PathLike[str] | None = None,
+    ) -> None:
+        """Write a folder that transformers loads. All ranks must call it, FSDP2's too.
+
+        The first rank writes, and holds one file's tensors at a time. `tokenizer_from` is a hub
+        name or a folder, whose tokenizer and generation config are copied.
+        """
+        export.save(self, self.config, directory, dtype, max_shard_bytes, tokenizer_from)
 
     def _check_batch(self, input_ids: Tensor, labels: Tensor | None) -> None:
         """All at the start, so that the host waits for the device only before it has work."""
@@ -212,13 +251,11 @@ class Llama(ParallelModule):
             values = pad_end(values, 1, multiple, fill)
             return values if self.seq_dim else values.t().contiguous()
 
-        x, residual = self.embedding(arranged(input_ids, 0), _checked=True), None
-        if tokens is not None:
-            kind = x.device.type
-            autocast = torch.is_autocast_enabled(kind)
-            tokens.build_bias(True, torch.get_autocast_dtype(kind) if autocast else x.dtype)
-        for layer in self.layers:
-            x, residual = layer(x, residual, tokens)
+        ids = arranged(input_ids, 0)
+        x, residual = self.embedding(ids, _checked=True), None
+        layouts = layer_layouts(tokens, self._windows, ids.shape[self.seq_dim], x)
+        for layer, layout in zip(self.layers, layouts, strict=True):
+            x, residual = layer(x, residual, layout)
         y, _ = self.norm(x, residual)
 
         def read_out(y: Tensor, weight: Tensor) -> Tensor:
