@@ -1,0 +1,167 @@
+"""save_pretrained: transformers loads the result, and a failure leaves the last one whole."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from tests.llama.peers import SIZES, TINY, assert_same_weights, batch, contents, load_peer
+from tests.parity import DEVICE, KINDS, assert_same, grid, randomise, tp_group
+from tpnorm import Llama, LlamaConfig
+from tpnorm.llama.pretrained import load_weights, read_config
+
+safetensors = pytest.importorskip("safetensors.torch")
+
+
+def _tensors(folder):
+    shards = [safetensors.load_file(path) for path in folder.glob("*.safetensors")]
+    return {name: tensor for shard in shards for name, tensor in shard.items()}
+
+
+def _assert_same_model(folder, original):
+    assert read_config(folder) == read_config(original)
+    torch.testing.assert_close(_tensors(folder), _tensors(original), rtol=0, atol=0)
+
+
+def _llama(**fields):
+    model = Llama(LlamaConfig(**SIZES | fields))
+    randomise(model)
+    return model
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_transformers_has_the_loss_of_a_fine_tuned_model(name, tiny, tmp_path):
+    model = Llama.from_pretrained(tiny / name)
+    ids, rest = batch(37)
+    model(ids, **rest).loss.backward()
+    torch.optim.AdamW(model.parameters(), 1e-2).step()
+    model.save_pretrained(tmp_path, max_shard_bytes=20000)
+    peer = load_peer(tmp_path)
+    assert peer.config.model_type == TINY[name][0]
+    assert peer.config.architectures == [type(peer).__name__]
+    assert_same(peer(ids, **rest).loss, model(ids, **rest).loss)
+    tied = TINY[name][1].get("tie_word_embeddings", False)
+    assert (peer.lm_head.weight is peer.model.embed_tokens.weight) == tied == (model.head is None)
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("kind", KINDS)
+def test_saved_at_one_size_and_loaded_at_another(kind, tiny, tmp_path):
+    for name in TINY:
+        model = Llama.from_pretrained(tiny / name, tp_group=tp_group(kind), device=DEVICE)
+        model.save_pretrained(tmp_path / name, max_shard_bytes=40000)
+        _assert_same_model(tmp_path / name, tiny / name)
+        half = Llama.from_pretrained(tmp_path / name, tp_group=tp_group(kind, 2), device=DEVICE)
+        assert_same_weights(half, model)
+        half.save_pretrained(tmp_path / name)  # both replicas at once
+        dist.barrier()
+        _assert_same_model(tmp_path / name, tiny / name)
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize(("kind", "dp"), [("mesh", 2), ("group", 2), ("none", 4)])
+def test_under_fsdp2(kind, dp, tiny, tmp_path):
+    for name in ("llama2", "qwen3"):
+        model = Llama(read_config(tiny / name), tp_group=tp_group(kind, dp), device="meta")
+        with pytest.raises(ValueError, match="to_empty"):
+            load_weights(model, tiny / name)
+        model.layers[0] = checkpoint_wrapper(model.layers[0])
+        for unit in (*model.layers, model):
+            fully_shard(unit, mesh=grid(dp)["dp"], mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+        load_weights(model.to_empty(device=DEVICE), tiny / name)
+        with torch.no_grad():
+            model(batch(37, DEVICE)[0])  # leaves the root's weights gathered, in bfloat16
+        model.save_pretrained(tmp_path / name)
+        _assert_same_model(tmp_path / name, tiny / name)
+    with pytest.raises(OSError, match=r"config\.json"):
+        model.save_pretrained(tmp_path / name / "config.json")
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("failing_call", [1, 3])
+@pytest.mark.parametrize("step", ["save_file", "replace"])
+def test_a_write_error_reaches_all_and_keeps_the_old_export(step, failing_call, tiny, tmp_path):
+    old, new = (
+        Llama.from_pretrained(tiny / name, tp_group=tp_group("mesh"))
+        for name in ("llama2", "qwen3")
+    )
+    old.save_pretrained(tmp_path)
+    before, calls, owner = contents(tmp_path), [], os if step == "replace" else safetensors
+    working = getattr(owner, step)
+
+    def failing(*args):
+        calls.append(args)
+        if len(calls) == failing_call:
+            raise OSError("No space left on device")
+        working(*args)
+
+    dist.barrier()
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="No space left"):
+        patch.setattr(owner, step, failing)
+        new.save_pretrained(tmp_path, max_shard_bytes=20000)
+    dist.barrier()
+    assert contents(tmp_path) == before
+
+
+def test_a_new_export_replaces_only_the_old_model(tmp_path):
+    source, out = tmp_path / "source", tmp_path / "out"
+    (out / ".tpnorm-new").mkdir(parents=True)
+    source.mkdir()
+    for path in (out / ".tpnorm-new/model.safetensors", out / "notes.txt", out / "vocab.json"):
+        path.touch()
+    with pytest.raises(FileNotFoundError, match="no tokenizer"):
+        _llama().save_pretrained(out, tokenizer_from=source)
+    (source / "tokenizer.json").write_text("{}")
+    for limit, tokenizer in [(2**30, source), (9000, out), (40000, None), (2**30, None)]:
+        model = _llama()
+        model.save_pretrained(out, max_shard_bytes=limit, tokenizer_from=tokenizer)
+        assert_same_weights(Llama.from_pretrained(out), model)
+    assert set(contents(out)) == {"config.json", "model.safetensors", "tokenizer.json", "notes.txt"}
+    assert len({path.stat().st_mode for path in out.iterdir()}) == 1
+
+
+def test_saving_in_another_dtype(tmp_path):
+    _llama().save_pretrained(tmp_path, dtype=torch.bfloat16)
+    assert {tensor.dtype for tensor in _tensors(tmp_path).values()} == {torch.bfloat16}
+    peer = pytest.importorskip("transformers").AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert peer.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("fields", "family"),
+    [
+        ({"residual_dropout": 0.1, "residual_in_fp32": True}, "llama"),
+        ({"model_type": "mistral"}, "mistral"),
+        ({"sliding_window": 2}, "mistral"),
+        ({"hidden_size": 50}, "mistral"),
+        ({"qkv_bias": True, "sliding_window": 2}, "qwen2"),
+        ({"qk_norm": True, "attention_bias": True}, "qwen3"),
+        (
+            {
+                "qk_norm": True,
+                "sliding_window": 2,
+                "layer_types": ["sliding_attention", "full_attention"],
+            },
+            "qwen3",
+        ),
+    ],
+)
+def test_a_model_built_here_gets_a_family_that_expresses_it(fields, family, tmp_path):
+    model, ids = _llama(**fields).eval(), batch(37)[0]
+    model.save_pretrained(tmp_path)
+    peer = load_peer(tmp_path)
+    assert peer.config.model_type == family
+    assert_same(peer(ids).logits, model(ids).logits)
+
+
+def test_what_transformers_cannot_express_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="qwen3 cannot have mlp_bias=True"):
+        _llama(qk_norm=True, mlp_bias=True).save_pretrained(tmp_path / "out")
+    model = _llama()
+    model.adapter = torch.nn.Linear(2, 2)
+    with pytest.raises(ValueError, match=r"adapter\.weight has no counterpart"):
+        model.save_pretrained(tmp_path / "out")
+    assert not (tmp_path / "out").exists()
