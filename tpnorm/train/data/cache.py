@@ -17,7 +17,7 @@ from tpnorm.train.data.reader import documents
 from tpnorm.train.data.splice import UncuttableError
 from tpnorm.train.data.tokenizer import Tokenizer
 
-VERSION = 1  # raise it whenever the same files would give another cache
+VERSION = 2  # raise it whenever the same files would give another cache
 BATCH_CHARACTERS, BATCH_DOCUMENTS = 1 << 19, 1024  # short documents are tokenised in parallel
 _HEADER = struct.Struct("<32s32sQ")  # hash of the sources' state, hash of the tokens, their number
 
@@ -25,7 +25,7 @@ _HEADER = struct.Struct("<32s32sQ")  # hash of the sources' state, hash of the t
 def cached_tokens(
     files: Sequence[Path], tokenizer: Tokenizer, field: str, folder: Path | None
 ) -> tuple[np.ndarray, str]:
-    """The tokens and their hash. Of the processes that ask at once, one builds and the rest wait."""
+    """The tokens and their hash. Of processes that ask at once, one builds and the rest wait."""
     if folder is None:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tpnorm")
     name = _hash([VERSION, tokenizer.fingerprint, field, [str(f.resolve()) for f in files]])

@@ -5,16 +5,18 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, TextIO, cast
 
 JSON_LINES = {".jsonl", ".ndjson", ".jsonlines"}
 PIECE = 1 << 16  # characters
 MAX_RECORD = 1 << 24  # characters in a line of JSON Lines
+MAX_BLANK = 1 << 20  # characters; a longer blank end of a file is not trimmed
+_BLANK = " \t\n"
 
 # Bytes that do not decode become a lone surrogate, which no valid text has, so that the error can
 # be given with its line.
 _MARK = "tpnorm.mark"
-codecs.register_error(_MARK, lambda error: ("\ud800", error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARK, lambda error: ("\ud800", cast(UnicodeDecodeError, error).end))
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _PACKED = {
     (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"PK\x03\x04"): "is compressed: unpack it",
@@ -65,20 +67,19 @@ def _checked(text: str, file: Path, line: int, encoding: str) -> str:
 
 
 def _text(file: Path) -> Iterator[str]:
-    """Without byte-order marks or empty lines at either end, and with one final newline."""
-    line, held, started = 1, 0, False
+    """Without byte-order marks or blank lines at either end, and with one final newline."""
+    line, blank, started = 1, "", False  # `blank` is held back until more text follows it
     with _open(file) as stream:
         while piece := stream.read(PIECE):
             piece = _checked(piece, file, line, stream.encoding).replace("\ufeff", "")
             line += piece.count("\n")
+            piece = blank + piece
             if not started:
-                piece = piece.lstrip("\n")
-            if body := piece.rstrip("\n"):
-                for start in range(0, held, PIECE):
-                    yield "\n" * min(PIECE, held - start)
-                yield body
-                held, started = 0, True
-            held += len(piece) - len(body)
+                indent = len(piece) - len(piece.lstrip(_BLANK))
+                piece = piece[piece.rfind("\n", 0, indent) + 1 :]
+            body = piece if len(blank) > MAX_BLANK else piece.rstrip(_BLANK)
+            blank, started = piece[len(body) :], started or bool(body)
+            yield from _slices(body)
     yield "\n"
 
 

@@ -8,6 +8,9 @@ what precedes it and one that knows what follows, and they are joined where they
     before   ... a b c d e f g'
     after          b"c d e f g h ...
                      ^^^^^^^ same ids at the same places, MARGIN away from both ends
+
+That is enough for BPE, whose result is decided by neighbouring tokens. Other models, such as
+Unigram, weigh a word as a whole, so they are joined only between words.
 """
 
 from bisect import bisect_left
@@ -30,6 +33,7 @@ class _Window:
         self.text, self.origin, self.end = text, origin, origin + len(text)
         self.ids: list[int] = encoding.ids
         self.starts = [origin + start for start, _ in encoding.offsets]
+        self.words: list[int] = encoding.word_ids
 
     def index(self, position: int) -> int:
         """Of the first token that starts there or later."""
@@ -39,13 +43,20 @@ class _Window:
         span = slice(self.index(low), self.index(high))
         return self.ids[span], self.starts[span]
 
+    def cut(self, inside_words: bool) -> int | None:
+        """The start of a token that is in the overlap with the next window."""
+        for index in range(self.index(self.end - 3 * MARGIN), self.index(self.end - MARGIN)):
+            if inside_words or self.words[index] != self.words[index - 1]:
+                return self.starts[index]
+        return None
+
 
 def _follow(encode: Callable[[str], Any], before: _Window, piece: str) -> _Window | None:
     """A window over the end of `before` and `piece` that agrees with it, if there is one."""
     low, high = before.end - 3 * MARGIN, before.end - MARGIN
     shared = before.between(low, high)
     first = before.index(low - MARGIN) - 1
-    if first < 0 or not shared[0]:
+    if first < 0:
         return None
     # Starting at a token keeps the phase of a long run such as "=====". The shifts make up for a
     # tokenizer that adds a space in front.
@@ -57,12 +68,14 @@ def _follow(encode: Callable[[str], Any], before: _Window, piece: str) -> _Windo
     return None
 
 
-def encode_pieces(encode: Callable[[str], Any], pieces: Iterable[str]) -> Iterator[list[int]]:
+def encode_pieces(
+    encode: Callable[[str], Any], pieces: Iterable[str], *, inside_words: bool
+) -> Iterator[list[int]]:
     """The ids of `encode("".join(pieces))`, where `encode` gives a `tokenizers.Encoding`."""
     window, done = _Window(encode, "", 0), 0  # tokens that start before `done` have been given
     for piece in pieces:
-        cut = window.end - 2 * MARGIN
-        if after := _follow(encode, window, piece):
+        cut = window.cut(inside_words)
+        if cut is not None and (after := _follow(encode, window, piece)):
             yield window.ids[window.index(done) : window.index(cut)]
             window, done = after, cut
         elif len(window.text) > MAX_UNCUT:

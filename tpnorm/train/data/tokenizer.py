@@ -102,6 +102,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
         backend.post_processor = None  # it would trim the offsets by which pieces are joined
         rules = json.loads(backend.to_str())
+        self._is_bpe = rules["model"]["type"] == "BPE"
         identity = [rules[key] for key in ("normalizer", "pre_tokenizer", "model", "added_tokens")]
         identity += [self.prefix, self.suffix, backend.encode_special_tokens]
         self.fingerprint = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
@@ -111,7 +112,8 @@ class HuggingFaceTokenizer(Tokenizer):
         return [encoding.ids for encoding in encodings]
 
     def encode_pieces(self, pieces: Iterable[str]) -> Iterator[ArrayLike]:
-        return encode_pieces(partial(self._backend.encode, add_special_tokens=False), pieces)
+        encode = partial(self._backend.encode, add_special_tokens=False)
+        return encode_pieces(encode, pieces, inside_words=self._is_bpe)
 
     def save(self, folder: Path) -> None:
         self._pretrained.save_pretrained(folder)

@@ -1,0 +1,207 @@
+"""Reading, caching and sampling, with the byte tokenizer."""
+
+import gzip
+import json
+import os
+import re
+import time
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from tpnorm.train.data import Corpus, cache, load_tokenizer, reader
+from tpnorm.train.data.corpus import shuffled
+
+TEXT = "  Héllo, 世界 🙂\n\n  two\u2028lines\nend\n"
+RECORDS = "".join(json.dumps({"id": 1, "text": t}, ensure_ascii=False) + "\n" for t in (TEXT, "b"))
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, content):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    return write
+
+
+def corpus(*paths, **options):
+    return Corpus(paths, load_tokenizer(None), **{"seq_len": 8, "seed": 0, **options})
+
+
+def text_of(*paths, **options):
+    labels = corpus(*paths, seq_len=4096, eval_fraction=0, **options).train_batch(0, 1)[1]
+    return bytes(labels[labels >= 0].tolist()).decode()
+
+
+SAVED = {
+    "clean": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+    "utf-16 without bom": lambda text: text.encode("utf-16-le"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "no final newline": lambda text: text[:-1].encode(),
+    "blank lines around": lambda text: f"\n \n{text}\n\t\n  ".encode(),
+    "joined with boms": lambda text: text.replace("\n", "\n\ufeff").encode(),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+@pytest.mark.parametrize("piece", [1, 1 << 16])
+def test_files_as_people_save_them(write, monkeypatch, form, piece):
+    monkeypatch.setattr(reader, "PIECE", piece)
+    write("my data/A B.TXT", SAVED[form](TEXT))
+    file = write("my data/C.JSONL", SAVED[form](RECORDS.replace("\n", "\n \n")))
+    assert text_of(file.parent) == f"{TEXT}\0{TEXT}\0b\0"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", b"\n\nok\r\ncaf\xe9\n", ", line 4: bytes that are not UTF-8"),
+        ("a.txt", b"ok\n" * 30000 + b"\xe4\xb8", ", line 30001: bytes that are not UTF-8"),
+        ("a.txt", "a\nb".encode("utf-16")[:-1], ", line 2: bytes that are not UTF-16"),
+        ("a.txt", b"a\0and more text", ", line 1: a NUL"),
+        ("a.gz", gzip.compress(b"a"), " is compressed"),
+        ("a.json", '[{"text": "a"}]', ", line 1: a JSON array"),
+        ("a.jsonl", '{"text": "a"}\n\n{"text": "b', ", line 3: not JSON"),
+        ("a.jsonl", '"a"', ", line 1: not a JSON object"),
+        ("a.jsonl", '{"body": "a"}', ", line 1: no field 'text' (it has 'body'). Set --data-field"),
+        ("a.jsonl", '{"text": null}', ", line 1: the field 'text' is null"),
+        ("a.jsonl", '{"text": "a", "text": "b"}', ", line 1: the field 'text' appears 2 times"),
+        ("a.jsonl", r'{"text": "\ud83d"}', r", line 1: '\ud83d' is half"),
+        ("a.jsonl", '{"text":' + "[" * 10**6, ", line 1: nested too deeply"),
+    ],
+    ids=lambda value: ascii(value)[:24],
+)
+def test_broken_files_are_refused_before_tokenising(write, monkeypatch, name, content, message):
+    monkeypatch.delattr(cache, "_tokenise")
+    file = write(name, content)
+    with pytest.raises(ValueError, match=re.escape(f"{file}{message}")):
+        corpus(write("good.txt", TEXT), file)
+
+
+def test_record_limit(write, monkeypatch):
+    monkeypatch.setattr(reader, "MAX_RECORD", 13)
+    assert text_of(write("a.jsonl", '{"text": "a"}\r\n')) == "a\0"
+    with pytest.raises(ValueError, match="line 2: a record may have at most 13"):
+        corpus(write("b.jsonl", '{"text": "a"}\n{"text": "ab"}\n'))
+
+
+def test_nothing_to_read(write, tmp_path):
+    with pytest.raises(ValueError, match="is empty"):
+        corpus(write("a.txt", ""), write("b.txt", "\ufeff \n"), write("c.jsonl", '{"text": ""}'))
+    with pytest.raises(ValueError, match="does not exist"):
+        corpus(tmp_path / "missing")
+    with pytest.raises(ValueError, match="holds no text files"):
+        corpus(write("images/a.png", b"\x89PNG").parent)
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(ValueError, match="is a pipe"):
+        corpus(tmp_path / "pipe")
+
+
+def test_a_folder_gives_its_text_files_once_and_no_outputs(write, tmp_path, caplog):
+    others = ".hidden.txt .git/a.txt train.log out/metrics.jsonl hf/tokenizer_config.json hf/m.txt"
+    for name in ["z.md", "b/c.txt", "a.txt", *others.split()]:
+        write(name, name)
+    (tmp_path / "b/loop").symlink_to(tmp_path)
+    for _ in range(2):  # the cache is in that folder too
+        assert text_of(tmp_path, tmp_path / "a.txt") == "a.txt\n\0b/c.txt\n\0z.md\n\0"
+    assert "train.log" in caplog.text
+    assert text_of(tmp_path / "train.log") == "train.log\n\0"
+
+
+def test_the_default_is_the_standard_library():
+    assert Corpus(None, load_tokenizer(None), seq_len=128, seed=0).eval_samples > 100
+
+
+def test_the_cache_is_built_once(write, monkeypatch):
+    file, builds, check = write("a.txt", TEXT), [], cache._check
+    monkeypatch.setattr(cache, "_check", lambda *a: (builds.append(1), time.sleep(0.1), check(*a)))
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(text_of, [file] * 4)) == {TEXT + "\0"}
+    assert len(builds) == 1
+
+
+def test_changes_are_noticed(write):
+    file = write("a.jsonl", '{"text": "a", "other": "b"}')
+    assert (text_of(file), text_of(file, field="other")) == ("a\0", "b\0")
+    old, before = corpus(file), file.stat()
+    time.sleep(0.02)
+    write("a.jsonl", '{"text": "c", "other": "b"}')
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert text_of(file) == "c\0"
+    assert old.train_batch(0, 1)[0][0, 0] == ord("a")  # a running job keeps its tokens
+    assert corpus(file).fingerprint != old.fingerprint
+    assert corpus(write("b.json", '{"text":"a"}'), seed=1).fingerprint == old.fingerprint
+
+
+@pytest.mark.parametrize("kept", [0, 10, -1])
+def test_a_truncated_cache_and_a_killed_build_are_harmless(write, tmp_path, kept):
+    file = write("a.txt", TEXT)
+    corpus(file, cache_dir=tmp_path / "own")
+    (tokens,) = tmp_path.glob("own/*.tokens")
+    tokens.write_bytes(tokens.read_bytes()[:kept])
+    tokens.with_suffix(".partial").write_bytes(b"x" * 1000)
+    assert text_of(file, cache_dir=tmp_path / "own") == TEXT + "\0"
+    assert not list(tmp_path.glob("own/*.partial"))
+
+
+def test_memory_is_bounded_on_one_long_line(write):
+    file = write("a.txt", b"x" * 16_000_000)
+    tracemalloc.start()
+    try:
+        corpus(file).train_batch(10**12, 4)
+        assert tracemalloc.get_traced_memory()[1] < 2_000_000
+    finally:
+        tracemalloc.stop()
+
+
+def test_the_shuffle_is_a_permutation_that_stays_the_same():
+    for size in (*range(1, 20), 64, 65, 1000):
+        assert sorted(shuffled(index, size, "0 0") for index in range(size)) == list(range(size))
+    assert [shuffled(index, 10**9, "0 0") for index in range(2)] == [520810090, 996019053]
+
+
+def test_epochs_and_the_held_out_split(write):
+    file = write("a.txt", "".join(f"{n:08}" for n in range(99)) + "eval")
+    data, other = (corpus(file, eval_fraction=0.1, seed=seed) for seed in (0, 1))
+    size = data.train_samples
+    assert (size, data.eval_samples) == (90, 10)
+    ids, labels = data.train_batch(0, 2 * size)
+    assert ids.dtype == labels.dtype == torch.int64 and torch.equal(ids, labels.clamp(min=0))
+    first, second = labels[:size].tolist(), labels[size:].tolist()
+    assert first != second and sorted(first) == sorted(second) != first
+    assert torch.equal(data.train_batch(size - 3, 7)[1], labels[size - 3 : size + 4])
+    assert other.train_batch(0, size)[1].tolist() != first
+
+    held = data.eval_batch(0, 12)[1]
+    assert torch.equal(held, other.eval_batch(0, 12)[1]) and (held[10:] == -100).all()
+    assert torch.equal(data.eval_batch(3, 2)[1], held[3:5])
+    whole = torch.cat([torch.tensor(sorted(first, key=lambda row: (-100 in row, row))), held])
+    assert bytes(whole[whole >= 0].tolist()).decode() == text_of(file)
+
+
+@pytest.mark.parametrize("fraction", [0, 0.01, 0.5, 0.99])
+def test_a_tiny_corpus_trains(write, fraction):
+    data = corpus(write("a.txt", "a"), eval_fraction=fraction)
+    assert (data.train_batch(0, 3)[1][:, 1] >= 0).all()
+    assert data.eval_samples == 0 and (data.eval_batch(0, 2)[1] == -100).all()
+
+
+@pytest.mark.parametrize("fraction", [-0.1, 1, float("nan")])
+def test_a_bad_fraction_is_refused(write, fraction):
+    with pytest.raises(ValueError, match="--eval-fraction"):
+        corpus(write("a.txt", "a"), eval_fraction=fraction)
