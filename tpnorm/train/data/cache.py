@@ -37,7 +37,7 @@ def cached_tokens(
         lock.acquire()
     except OSError as error:
         raise OSError(
-            f"cannot keep the token cache in {folder} ({error}): set XDG_CACHE_HOME to a folder "
+            f"cannot keep the token cache in {folder} ({error}): set --data-cache to a folder "
             "that can be written"
         ) from error
     try:
