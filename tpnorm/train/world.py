@@ -5,9 +5,12 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
+
+T = TypeVar("T")
 
 
 def shares_gpu() -> bool:
@@ -48,8 +51,25 @@ def joined(timeout: float, use_gpu: bool) -> Iterator[torch.device]:
     dist.destroy_process_group()
 
 
-def first_error(error: Exception | None) -> str | None:
-    """The message of the lowest rank that has an error, on every rank."""
-    messages: list[str | None] = [None] * dist.get_world_size()
-    dist.all_gather_object(messages, None if error is None else str(error))
-    return next((message for message in messages if message is not None), None)
+class RunError(Exception):
+    """A reason to stop, which all ranks raise at the same point."""
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """Wait for all ranks. If the block failed on any, all raise the lowest one's message."""
+    message = None
+    try:
+        yield
+    except (ValueError, OSError, ImportError) as error:
+        message = str(error)
+    message = next((found for found in gathered(message) if found is not None), None)
+    if message is not None:
+        raise RunError(message)
+
+
+def gathered(value: T) -> list[T]:
+    """Each rank's `value`, on every rank."""
+    values = [value] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values

@@ -1,0 +1,39 @@
+"""Builds the sharded model. No rank ever holds all of it."""
+
+from argparse import Namespace
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.utils.checkpoint import checkpoint
+
+from tpnorm.llama.config import LlamaConfig
+from tpnorm.llama.model import Llama
+from tpnorm.parallel.coalescing import coalesce_grad_reduce
+
+
+def build_model(config: LlamaConfig, args: Namespace, mesh: DeviceMesh) -> Llama:
+    """A float32 model on the meta device, sharded over the mesh's "tp" and "dp" axes."""
+    config = replace(config, residual_dropout=args.dropout, residual_in_fp32=True)
+    data_parallel = mesh["dp"].size() > 1
+    # FSDP2 needs DTensors. Without it, plain shards cost less host time.
+    group = mesh["tp"] if data_parallel else mesh.get_group("tp")
+    try:
+        model = Llama(config, tp_group=group, device="meta")
+    except ValueError as error:
+        raise ValueError(f"--model {args.model} with --tp {args.tp}: {error}") from error
+    layer: Any
+    for layer in model.layers:  # inside `forward`, so that hooks run once, and eagerly
+        if args.activation_checkpointing:
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        if args.compile:
+            layer.forward = torch.compile(layer.forward, fullgraph=True)
+    coalesce_grad_reduce(model)
+    if data_parallel:
+        policy = MixedPrecisionPolicy(getattr(torch, args.dtype), reduce_dtype=torch.float32)
+        for unit in (*model.layers, model):
+            fully_shard(unit, mesh=mesh["dp"], mp_policy=policy)
+    return model

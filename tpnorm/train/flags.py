@@ -1,0 +1,129 @@
+"""The trainer's flags, and the checks that need no other rank."""
+
+import argparse
+import math
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tpnorm.train.source import PRESETS
+
+
+def _ranged(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        value = kind(text)
+        if not low <= value <= high or value == math.inf:
+            bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+            raise argparse.ArgumentTypeError(f"must be {bounds}, got {text}")
+        return value
+
+    parse.__name__ = kind.__name__  # argparse names the type in its own message
+    return parse
+
+
+def _path(text: str) -> Path:
+    if not text:  # an unset shell variable, which Path would read as the working folder
+        raise argparse.ArgumentTypeError("must not be empty")
+    return Path(os.path.expanduser(text))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="torchrun -m tpnorm.train",
+        description="Train or fine-tune a tensor-parallel Llama. The same command again resumes.",
+        allow_abbrev=False,
+    )
+    count, natural = _ranged(int, 1), _ranged(int, 0)
+    amount, share = _ranged(float, 0), _ranged(float, 0, 1)
+
+    def add(flag: str, kind: Any, default: Any, text: str, **options: Any) -> None:
+        text += "" if default is None else " (%(default)s)"
+        metavar = {_path: "DIR", count: "N", natural: "N", amount: "X", share: "X"}.get(kind)
+        group.add_argument(flag, type=kind, default=default, help=text, metavar=metavar, **options)
+
+    group = parser.add_argument_group("model")
+    add("--model", str, "small", f"{', '.join(PRESETS)}, a Hugging Face name or a folder")
+    add("--tokenizer", str, None, "a name, a folder or 'bytes' (the model's own; presets: bytes)")
+    add("--dropout", share, 0.0, "residual dropout")
+    add("--export", _path, None, "at the end, write a folder that transformers loads")
+
+    group = parser.add_argument_group("data")
+    group.add_argument(
+        "--data", type=_path, nargs="+", action="extend", metavar="PATH",
+        help="text files, JSON Lines and folders (the Python standard library's sources)",
+    )  # fmt: skip
+    add("--data-field", str, "text", "the field of each JSON Lines record")
+    add("--seq-len", _ranged(int, 2), 128, "tokens a sequence")
+    add("--eval-fraction", share, 0.01, "the share of the data that is held out")
+    add("--eval-every", count, None, "steps between evaluations (only at the end)")
+    add("--eval-batches", count, 8, "the most batches of one evaluation")
+
+    group = parser.add_argument_group("optimisation")
+    add("--steps", count, 200, "the step to stop at")
+    add("--batch-size", count, 8, "sequences a step, over all replicas")
+    add("--micro-batch-size", count, None, "sequences a replica runs at once (its whole share)")
+    add("--lr", amount, None, "peak learning rate (small: 2e-3; presets: 3e-4; trained: 2e-5)")
+    add("--warmup-steps", natural, 10, "the step at which the rate reaches --lr")
+    add("--decay-steps", count, None, "the step at which a cosine reaches --min-lr (no decay)")
+    add("--min-lr", amount, None, "the rate after the decay (a tenth of --lr)")
+    add("--weight-decay", amount, 0.0, "AdamW's, on matrices")
+    add("--max-grad-norm", amount, 1.0, "clip gradients to this norm; 0 does not clip")
+    add("--seed", _ranged(int, 0, 2**63 - 1), 0, "for weights, data order and masks")
+
+    group = parser.add_argument_group("execution")
+    add("--tp", count, None, "tensor-parallel size; other ranks are data-parallel (all ranks)")
+    add("--device", str, None, "(cuda if there is a GPU)", choices=["cuda", "cpu"])
+    add("--dtype", str, None, "to compute in (bfloat16 on GPUs)", choices=["bfloat16", "float32"])
+    group.add_argument(
+        "--activation-checkpointing", action="store_true", help="recompute layers in backward"
+    )
+    group.add_argument("--compile", action="store_true", help="torch.compile each layer")
+    add("--timeout", _ranged(int, 1, 10**6), 600, "seconds a rank waits for the others")
+
+    group = parser.add_argument_group("output")
+    add("--out", _path, None, "for metrics.jsonl and checkpoints")
+    add("--save-every", count, None, "steps between checkpoints; also saves at the end")
+    add("--keep-checkpoints", count, 2, "how many of the newest to keep")
+    group.add_argument("--tensorboard", action="store_true", help="also log to TensorBoard")
+    add("--peak-tflops", _ranged(float, 1e-6), None, "of one device, for MFU (known GPUs' own)")
+    return parser
+
+
+def _fill_defaults(args: argparse.Namespace, ranks: int) -> None:
+    args.tp = args.tp or ranks
+    args.device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    args.dtype = args.dtype or ("bfloat16" if args.device == "cuda" else "float32")
+    if args.lr is None:
+        args.lr = 2e-3 if args.model == "small" else 3e-4 if args.model in PRESETS else 2e-5
+    if args.min_lr is None and args.decay_steps is not None:
+        args.min_lr = args.lr / 10
+
+
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser, ranks = _parser(), int(os.environ.get("WORLD_SIZE", 1))
+    args = parser.parse_args(argv)
+    _fill_defaults(args, ranks)
+    if ranks % args.tp:
+        parser.error(f"--tp {args.tp} does not divide the {ranks} ranks: see --nproc-per-node")
+    if args.batch_size % (ranks // args.tp):
+        parser.error(
+            f"--batch-size {args.batch_size} is not divisible by the {ranks // args.tp} "
+            "data-parallel replicas"
+        )
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda: torch finds no GPU")
+    if args.decay_steps is None:
+        if args.min_lr is not None:
+            parser.error("--min-lr needs --decay-steps")
+    elif args.decay_steps <= args.warmup_steps:
+        parser.error(
+            f"--decay-steps {args.decay_steps} must be more than --warmup-steps {args.warmup_steps}"
+        )
+    elif args.min_lr > args.lr:
+        parser.error(f"--min-lr {args.min_lr} is more than --lr {args.lr}")
+    if args.out is None and (args.save_every or args.tensorboard):
+        parser.error(f"{'--save-every' if args.save_every else '--tensorboard'} needs --out")
+    return args

@@ -1,0 +1,31 @@
+"""AdamW, and its schedule."""
+
+import math
+from argparse import Namespace
+
+import torch
+from torch import nn
+
+
+def build_optimizer(model: nn.Module, args: Namespace) -> torch.optim.AdamW:
+    matrices = [p for p in model.parameters() if p.dim() > 1]
+    vectors = [p for p in model.parameters() if p.dim() == 1]
+    groups = [{"params": matrices, "weight_decay": args.weight_decay}, {"params": vectors}]
+    optimizer = torch.optim.AdamW(groups, args.lr, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
+    for parameter in model.parameters():  # now, so that a checkpoint can be saved or loaded at once
+        optimizer.state[parameter] = {
+            "step": torch.zeros((), device=parameter.device),
+            "exp_avg": torch.zeros_like(parameter),
+            "exp_avg_sq": torch.zeros_like(parameter),
+        }
+    return optimizer
+
+
+def learning_rate(args: Namespace, step: int) -> float:
+    """It does not depend on `--steps`, so a run that is extended equals a longer one."""
+    if step <= args.warmup_steps:
+        return args.lr * step / args.warmup_steps
+    if args.decay_steps is None:
+        return args.lr
+    done = min(1.0, (step - args.warmup_steps) / (args.decay_steps - args.warmup_steps))
+    return args.min_lr + (args.lr - args.min_lr) * (1 + math.cos(math.pi * done)) / 2

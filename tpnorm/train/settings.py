@@ -1,0 +1,63 @@
+"""What must stay the same when a run resumes, and between its ranks."""
+
+import json
+from argparse import Namespace
+from dataclasses import asdict
+from typing import Any
+
+from tpnorm.train.data import Corpus
+from tpnorm.train.source import Source
+from tpnorm.train.world import RunError, gathered
+
+_FLAGS = (
+    "seq_len", "batch_size", "seed", "dropout", "lr", "warmup_steps", "decay_steps", "min_lr",
+    "weight_decay", "max_grad_norm", "data_field", "eval_fraction",
+)  # fmt: skip
+_FINGERPRINTS = {
+    "model": "--model has other weights",
+    "tokenizer": "--tokenizer, or the model's own, is another",
+    "data": "--data gives other samples",
+}
+
+
+def settings_of(args: Namespace, source: Source, corpus: Corpus) -> dict[str, Any]:
+    settings = {
+        "flags": {name: getattr(args, name) for name in _FLAGS},
+        "config": asdict(source.config),
+        "fingerprints": {
+            "model": source.fingerprint,
+            "tokenizer": source.tokenizer.fingerprint,
+            "data": corpus.fingerprint,
+        },
+    }
+    return json.loads(json.dumps(settings))
+
+
+def conflicts(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """In words. Only what was saved is compared, so that a later release can add settings."""
+
+    def changed(section: str) -> list[tuple[str, Any, Any]]:
+        pairs = [(name, now[section].get(name), old) for name, old in saved[section].items()]
+        return [(name, new, old) for name, new, old in pairs if new != old]
+
+    def shown(value: Any) -> Any:
+        return "unset" if value is None else value
+
+    found = [
+        f"--{name.replace('_', '-')} is {shown(new)}, but was {shown(old)}"
+        for name, new, old in changed("flags")
+    ]
+    found += [f"--model has {name}={new}, but had {old}" for name, new, old in changed("config")]
+    # A fingerprint also changes with the settings before it, which are the better message.
+    return found or [_FINGERPRINTS[name] for name, _, _ in changed("fingerprints")]
+
+
+def check_ranks_agree(settings: dict[str, Any], args: Namespace) -> None:
+    """Nodes with other files or flags would hang, or train on nonsense without an error."""
+    paths = ("model", "tokenizer", "data", "out", "export")
+    own = {**vars(args), **{name: bool(getattr(args, name)) for name in paths}}
+    first, *others = gathered({**own, **settings["fingerprints"]})
+    for rank, other in enumerate(others, 1):
+        for name in first:
+            if other[name] != first[name]:
+                raise RunError(f"--{name.replace('_', '-')} is not the same on ranks 0 and {rank}")

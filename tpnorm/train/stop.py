@@ -1,0 +1,27 @@
+"""Turns SIGTERM into a request that the loop answers between steps."""
+
+import os
+import signal
+from typing import Any
+
+
+class StopRequest:
+    """True on this rank once it should save and exit. The ranks must then agree."""
+
+    def __init__(self) -> None:
+        self.signalled = False
+        # torchrun's workers outlive a torchrun that is killed, and would train on unseen.
+        self.launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+
+    def __enter__(self) -> "StopRequest":
+        self.previous = signal.signal(signal.SIGTERM, self._note)
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        signal.signal(signal.SIGTERM, self.previous)
+
+    def _note(self, *details: Any) -> None:
+        self.signalled = True
+
+    def __bool__(self) -> bool:
+        return self.signalled or self.launcher not in (None, os.getppid())

@@ -1,0 +1,84 @@
+"""Writes and reads the model's and optimizer's tensors with torch.distributed.checkpoint."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor, nn
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    MetadataIndex,
+    TensorProperties,
+)
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+
+from tpnorm.parallel.parameters import local_box, unwrap
+from tpnorm.parallel.state import Entry, entries
+
+
+class _Piece(Tensor):
+    """Has the shape of the whole, and says which box of it this rank holds.
+
+    Plain shards, DTensors and FSDP2's further cuts, even or not, all become this, and so any of
+    them loads what another has saved.
+    """
+
+    local: Tensor
+    box: ChunkStorageMetadata
+
+    @staticmethod
+    def of(tensor: Tensor, entry: Entry) -> "_Piece":
+        spans = local_box(entry.tensor, entry.layout, entry.group)
+        whole = torch.empty((), dtype=tensor.dtype).expand(entry.layout.stored_shape)
+        piece = whole.as_subclass(_Piece)
+        piece.local = unwrap(tensor).detach()
+        piece.box = ChunkStorageMetadata(torch.Size(s.start for s in spans), piece.local.shape)
+        return piece
+
+    def __create_write_items__(self, name: str, _: Any) -> list[WriteItem]:
+        data = TensorWriteData(self.box, TensorProperties(self.dtype), self.shape)
+        item = WriteItem(
+            MetadataIndex(name, self.box.offsets), WriteItemType.SHARD, tensor_data=data
+        )
+        return [item] if self.local.numel() else []
+
+    def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
+        return [self.box] if self.local.numel() else []
+
+    def __get_tensor_shard__(self, index: MetadataIndex) -> Tensor:
+        return self.local
+
+
+class _Writer(dcp.FileSystemWriter):
+    def storage_meta(self) -> None:
+        """Leave out the pickled `Path`, which one Python version cannot always read of another."""
+
+
+def _pieces(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+    pieces: dict[str, Tensor] = {}
+    for entry in entries(model):
+        pieces[f"model.{entry.name}"] = _Piece.of(entry.tensor, entry)
+        for moment in ("exp_avg", "exp_avg_sq"):
+            tensor = optimizer.state[entry.tensor][moment]
+            pieces[f"optimizer.{entry.name}.{moment}"] = _Piece.of(tensor, entry)
+    return pieces
+
+
+def _transfer(function: Any, pieces: dict[str, Tensor], **storage: Any) -> None:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message="TypedStorage is deprecated")
+            function(pieces, **storage)
+    except dcp.CheckpointException as failure:  # raised on every rank
+        error = failure.failures[min(failure.failures)][0]
+        raise OSError(f"{type(error).__name__}: {error}") from failure
+
+
+def write_tensors(folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    _transfer(dcp.save, _pieces(model, optimizer), storage_writer=_Writer(folder))
+
+
+def read_tensors(folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    _transfer(dcp.load, _pieces(model, optimizer), storage_reader=dcp.FileSystemReader(folder))
