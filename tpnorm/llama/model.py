@@ -67,8 +67,8 @@ class LlamaLayer(KeepsResidual, ParallelModule):
             **linear,
         )
         activation: Any = ACTIVATIONS[config.hidden_act]
-        sizes = (config.hidden_size, config.intermediate_size)
-        mlp = SwiGLUMLP(*sizes, bias=config.mlp_bias, activation=activation, **options, **linear)
+        hidden, ffn, bias = config.hidden_size, config.intermediate_size, config.mlp_bias
+        mlp = SwiGLUMLP(hidden, ffn, bias=bias, activation=activation, **options, **linear)
         # The first norm gets the embeddings, which are no sublayer's output.
         self.attention = PreNorm(_add_norm(config, index > 0, options), attention)
         self.mlp = PreNorm(_add_norm(config, True, options), mlp)
