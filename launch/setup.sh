@@ -1,10 +1,12 @@
 # shellcheck shell=bash
 # Sourced by the other scripts. `set_up [EXTRA]` installs tpnorm with pinned versions into a virtual
 # environment, once, and puts it on PATH. TPNORM_VENV moves it from .venv; PYTHON picks the Python.
+# TPNORM_INSTALL=0 installs nothing, and uses the `python` on PATH.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
 set_up() {
+  if [ "${TPNORM_INSTALL:-1}" = 0 ]; then return; fi
   local extra=${1:-} venv=${TPNORM_VENV:-$root/.venv} python=${PYTHON:-python3}
   local stamp=$venv/.installed-${extra:-base} wanted
   wanted=$(echo "$root" | cat - "$root/pyproject.toml" "$root/launch/constraints.txt" | cksum)
@@ -23,3 +25,10 @@ set_up() {
   fi
   PATH=$(cd "$venv/bin" && pwd):$PATH
 }
+
+ranks_per_node() {
+  echo "${NPROC_PER_NODE:-$(python -c 'import torch; print(torch.cuda.device_count() or 2)')}"
+}
+
+# Seconds that torchrun leaves its ranks, after SIGTERM, to finish the step and save.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-120}

@@ -4,8 +4,8 @@
 set -euo pipefail
 # shellcheck source=launch/setup.sh
 source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
-set_up
+set_up hf
 
-ranks=${NPROC_PER_NODE:-$(python -c 'import torch; print(torch.cuda.device_count() or 2)')}
-exec torchrun --nproc-per-node "$ranks" --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 \
-  --local-addr 127.0.0.1 -- "$root/examples/train_llama.py" "$@"
+exec python -m torch.distributed.run --nproc-per-node "$(ranks_per_node)" \
+  --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 \
+  -- "$root/examples/train_llama.py" "$@"

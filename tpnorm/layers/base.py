@@ -7,6 +7,7 @@ from torch import nn
 
 from tpnorm.ops.checks import check_seq_dim
 from tpnorm.parallel.group import TPGroup, as_group
+from tpnorm.parallel.guard import guard_plain_shards
 from tpnorm.parallel.layout import Sharding
 
 Device = torch.device | str | int | None
@@ -32,6 +33,10 @@ class ParallelModule(nn.Module):
             "device": device,
             "dtype": dtype,
         }
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        guard_plain_shards(self._sharding, destination, prefix)
 
     def reset_parameters(self) -> None:
         """Initialise as the constructor does."""

@@ -27,11 +27,13 @@ def build_model(config: LlamaConfig, args: Namespace, mesh: DeviceMesh) -> Llama
         raise ValueError(f"--model {args.model} with --tp {args.tp}: {error}") from error
     layer: Any
     for layer in model.layers:  # inside `forward`, so that hooks run once, and eagerly
+        if args.compile:
+            layer.forward = torch.compile(layer.forward, fullgraph=True, dynamic=False)
         if args.activation_checkpointing:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-        if args.compile:
-            layer.forward = torch.compile(layer.forward, fullgraph=True)
-    coalesce_grad_reduce(model)
+    # A recomputation runs outside the coalescing scope, where it would be another compiled graph.
+    if not (args.compile and args.activation_checkpointing):
+        coalesce_grad_reduce(model)
     if data_parallel:
         policy = MixedPrecisionPolicy(getattr(torch, args.dtype), reduce_dtype=torch.float32)
         for unit in (*model.layers, model):

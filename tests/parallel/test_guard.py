@@ -1,0 +1,54 @@
+"""A distributed checkpoint of plain shards is refused, and other ways to save them still work."""
+
+import copy
+import io
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_model_state_dict
+from torch.distributed.fsdp import fully_shard
+
+import tpnorm
+from tests.parity import DEVICE, assert_same, grid, tp_group
+
+
+def _mlp(kind, fsdp=False):
+    mlp = tpnorm.SwiGLUMLP(8, 16, bias=True, tp_group=tp_group(kind, dp=2), device=DEVICE)
+    return fully_shard(mlp, mesh=grid(2)["dp"]) if fsdp else mlp
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("fsdp", [False, True])
+def test_plain_shards_are_refused(fsdp, tmp_path):
+    model = _mlp("group", fsdp)
+    dcp.save(model.state_dict(keep_vars=True), checkpoint_id=tmp_path / "unguarded")
+    for state in model.state_dict(), get_model_state_dict(model), copy.deepcopy(model.state_dict()):
+        with pytest.raises(dcp.CheckpointException, match="one rank's shard"):
+            dcp.save({"model": state}, checkpoint_id=tmp_path / "refused")
+        with pytest.raises(dcp.CheckpointException, match="one rank's shard"):
+            dcp.load(state, checkpoint_id=tmp_path / "unguarded")
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("fsdp", [False, True])
+@pytest.mark.parametrize("assign", [False, True])
+def test_each_rank_can_save_its_own(fsdp, assign):
+    model, other, file = _mlp("group", fsdp), _mlp("group", fsdp), io.BytesIO()
+    want, state = tpnorm.full_state_dict(model), copy.deepcopy(model.state_dict())
+    model.load_state_dict(other.state_dict())
+    torch.save(state, file)
+    file.seek(0)
+    loaded = torch.load(file, weights_only=True)
+    assert not any(vars(value) for value in loaded.values())
+    other.load_state_dict(loaded, assign=assign)
+    assert_same(tpnorm.full_state_dict(other), want, 0)
+
+
+@pytest.mark.ranks(4)
+def test_a_mesh_reshards_packed_weights(tmp_path):
+    model = _mlp("mesh")
+    dcp.save(model.state_dict(), checkpoint_id=tmp_path)
+    wider = tpnorm.SwiGLUMLP(8, 16, bias=True, tp_group=tp_group("mesh"), device=DEVICE)
+    dcp.load(wider.state_dict(), checkpoint_id=tmp_path)
+    assert_same(tpnorm.full_state_dict(wider), tpnorm.full_state_dict(model), 0)

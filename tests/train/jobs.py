@@ -1,0 +1,146 @@
+"""Runs the trainer's `main` on real processes, without the cost of a torchrun."""
+
+import json
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import tpnorm
+from tests.ranks import TIMEOUT, free_port
+from tpnorm.train import main
+
+ROOT = Path(__file__).parents[2]
+FIXTURE = Path(__file__).parent / "fixture"
+TEXT = FIXTURE / "text.txt"
+
+# An import may start CUDA's driver, which does not survive a fork.
+_context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+_context.set_forkserver_preload([__name__, "torch._dynamo", "torch.distributed.tensor._ops"])
+
+
+def save_tiny_model(folder, seed=0, **changes):
+    """Its vocabulary divides by no group size, and it has fewer KV heads than four ranks."""
+    sizes = dict(
+        vocab_size=259, hidden_size=16, intermediate_size=24, num_hidden_layers=2,
+        num_attention_heads=4, num_key_value_heads=2, tie_word_embeddings=True,
+        initializer_range=0.2,
+    )  # fmt: skip
+    torch.manual_seed(seed)
+    tpnorm.Llama(tpnorm.LlamaConfig(**{**sizes, **changes})).save_pretrained(folder)
+    return folder
+
+
+def tiny_flags(model):
+    return [
+        "--model", model, "--tokenizer", "bytes", "--data", TEXT, "--seq-len", 30,
+        "--batch-size", 4, "--lr", 0.01, "--warmup-steps", 2, "--decay-steps", 12,
+        "--weight-decay", 0.1, "--eval-fraction", 0.2, "--dtype", "float32",
+    ]  # fmt: skip
+
+
+def _rank(environment, log, argv, prepare):
+    os.environ.clear()
+    os.environ.update(environment)
+    with open(log, "a") as file:
+        os.dup2(file.fileno(), sys.stdout.fileno())
+        os.dup2(file.fileno(), sys.stderr.fileno())
+    torch.set_num_threads(1)
+    if prepare is not None:
+        prepare()
+    main(argv)
+
+
+class Job:
+    """`prepare` runs on each rank first. Leaving the block kills what is left."""
+
+    def __init__(self, ranks, *argv, prepare=None):
+        self.folder = tempfile.TemporaryDirectory()
+        self.logs = [Path(self.folder.name, str(rank)) for rank in range(ranks)]
+        shared = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        shared.update(WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
+        self.ranks = []
+        for rank, log in enumerate(self.logs):
+            log.touch()
+            own = {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)}
+            arguments = (own, log, [str(argument) for argument in argv], prepare)
+            self.ranks.append(_context.Process(target=_rank, args=arguments))
+            self.ranks[-1].start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        for process in self.ranks:
+            process.kill()
+        for process in self.ranks:
+            process.join()
+        self.folder.cleanup()
+
+    def output(self):
+        return "\n".join(log.read_text() for log in self.logs)
+
+    def wait(self, timeout=TIMEOUT):
+        """The exit codes, with None for a rank that still runs."""
+        deadline = time.monotonic() + timeout
+        for process in self.ranks:
+            process.join(max(0, deadline - time.monotonic()))
+        return [process.exitcode for process in self.ranks]
+
+    def wait_until(self, condition):
+        wait_until(condition, lambda: all(p.is_alive() for p in self.ranks), self.output)
+
+
+def wait_until(condition, alive, output):
+    deadline = time.monotonic() + TIMEOUT
+    while not condition():
+        assert (alive() and time.monotonic() < deadline) or condition(), output()
+        time.sleep(0.002)
+
+
+def train(ranks, out, *argv, prepare=None):
+    """The metrics of a run that must succeed. One unprepared rank runs in this process."""
+    if ranks == 1 and prepare is None:
+        main([str(argument) for argument in (*argv, "--out", out)])
+    else:
+        with Job(ranks, *argv, "--out", out, prepare=prepare) as job:
+            assert job.wait() == [0] * ranks, job.output()
+    return metrics(out)
+
+
+def refusal(*argv):
+    with pytest.raises(SystemExit) as stopped:
+        main([str(argument) for argument in argv])
+    return str(stopped.value)
+
+
+def metrics(out):
+    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+def steps_done(out):
+    try:
+        return (out / "metrics.jsonl").read_bytes().count(b"\n")
+    except FileNotFoundError:
+        return 0
+
+
+def checkpoints(out):
+    return sorted(path.name for path in (out / "checkpoints").glob("*"))
+
+
+def column(lines, name):
+    return [line[name] for line in lines]
+
+
+def assert_same_run(got, want, bound=1e-4):
+    assert column(got, "step") == list(range(1, len(want) + 1))
+    assert column(got, "samples") == column(want, "samples")
+    assert column(got, "loss") == pytest.approx(column(want, "loss"), abs=bound)
+    assert column(got, "grad_norm") == pytest.approx(column(want, "grad_norm"), rel=10 * bound)
+    assert got[-1]["eval_loss"] == pytest.approx(want[-1]["eval_loss"], abs=bound)

@@ -1,0 +1,168 @@
+"""Resuming, and every reason not to."""
+
+import errno
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+
+from tests.train.jobs import (
+    FIXTURE,
+    TEXT,
+    Job,
+    assert_same_run,
+    checkpoints,
+    column,
+    metrics,
+    refusal,
+    save_tiny_model,
+    train,
+)
+
+pytestmark = pytest.mark.usefixtures("as_a_user")
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_resuming_at_other_tensor_parallel_sizes(tmp_path, tiny):
+    flags = [*tiny, "--dropout", 0.2, "--micro-batch-size", 2, "--save-every", 3]
+    want = train(1, tmp_path / "unbroken", *flags, "--steps", 8)
+    train(2, tmp_path / "4", *flags, "--steps", 4)
+    shutil.copytree(tmp_path / "4", tmp_path / "1")
+    for ranks in (4, 1):
+        out = tmp_path / str(ranks)
+        assert_same_run(train(ranks, out, *flags, "--steps", 8), want)
+        assert checkpoints(out) == ["step-00000006", "step-00000008"]
+        assert not (out / "metrics.previous.jsonl").exists()
+
+
+def test_resuming_at_other_data_parallel_sizes(tmp_path, tiny):
+    """Without dropout, equal losses mean that no sample was repeated or left out."""
+    want = train(1, tmp_path / "unbroken", *tiny, "--steps", 8)
+    for steps, (ranks, tp) in zip((2, 4, 6, 8), ((4, 2), (4, 1), (2, 2), (2, 1)), strict=True):
+        got = train(ranks, tmp_path, *tiny, "--tp", tp, "--steps", steps, "--save-every", 9)
+    assert_same_run(got, want)
+
+
+@pytest.fixture
+def saved(tmp_path, tiny):
+    """The command of a run that has checkpoints of steps 2 and 4."""
+    flags = [*tiny, "--steps", 4, "--save-every", 2]
+    train(1, tmp_path / "a run", *flags)
+    return [*flags, "--out", tmp_path / "a run"]
+
+
+def test_a_finished_run_only_exports(tmp_path, saved):
+    before = contents(saved[-1])
+    train(1, saved[-1], *saved, "--export", tmp_path / "export")
+    assert contents(saved[-1]) == before and (tmp_path / "export/model.safetensors").exists()
+
+
+def test_conflicts_are_refused_by_name(tmp_path, saved):
+    before = contents(saved[-1])
+    changes = {
+        "--seq-len": 20, "--batch-size": 2, "--seed": 1, "--dropout": 0.5, "--lr": 0.5,
+        "--warmup-steps": 1, "--decay-steps": 9, "--min-lr": 0.0, "--weight-decay": 0.5,
+        "--max-grad-norm": 2.0, "--data-field": "x", "--eval-fraction": 0.5, "--steps": 3,
+    }  # fmt: skip
+    for flag, value in changes.items():
+        assert f"{flag} is {value}, but" in refusal(*saved, flag, value)
+    assert "--data gives other" in refusal(*saved, "--data", __file__)
+    wider = save_tiny_model(tmp_path / "wider", intermediate_size=32)
+    assert "intermediate_size=32, but had 24" in refusal(*saved, "--model", wider)
+    other = save_tiny_model(tmp_path / "other", seed=1)
+    assert "--model has other weights" in refusal(*saved, "--model", other)
+    assert contents(saved[-1]) == before
+
+
+def test_inputs_may_move(tmp_path, saved):
+    saved[saved.index(TEXT)] = shutil.copy(TEXT, tmp_path)
+    model = shutil.copytree(saved[1], tmp_path / "moved")
+    train(1, saved[-1], *saved, "--model", model, "--steps", 5)
+    assert checkpoints(saved[-1])[-1] == "step-00000005"
+
+
+def _flip(path):
+    path.write_bytes(path.read_bytes().replace(b"4", b"5", 1))
+
+
+@pytest.mark.parametrize("name", ["checkpoint.json", ".metadata", "__0_0.distcp"])
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: os.truncate(path, 100), _flip])
+def test_a_damaged_checkpoint_is_refused_with_the_way_back(saved, name, damage):
+    out = saved[-1]
+    want = metrics(out)
+    damage(out / "checkpoints/step-00000004" / name)
+    before, message = contents(out), refusal(*saved)
+    assert f"step-00000004 is damaged: {name}" in message and "back to step-00000002" in message
+    assert contents(out) == before
+    subprocess.run(message.split("`")[1], shell=True, check=True)
+    assert_same_run(train(1, out, *saved), want)
+
+
+def test_a_later_format_is_refused(saved):
+    (saved[-1] / "checkpoints/step-00000004/checkpoint.json").write_text('{"format_version": 2}')
+    assert "format_version 2" in refusal(*saved)
+
+
+def test_what_a_kill_leaves_is_harmless(saved):
+    out = saved[-1]
+    want = metrics(out)
+    newest = out / "checkpoints/step-00000004"
+    os.truncate(newest.rename(newest.with_suffix(".partial")) / "__0_0.distcp", 10)
+    os.truncate(out / "metrics.jsonl", (out / "metrics.jsonl").stat().st_size - 9)
+    assert_same_run(train(1, out, *saved), want)
+    assert checkpoints(out) == ["step-00000002", "step-00000004"]
+
+
+def _fill_the_disk_of_rank_1():
+    def write_data(*args):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    write = dcp.FileSystemWriter.write_data
+    dcp.FileSystemWriter.write_data = lambda *args: (write, write_data)[dist.get_rank()](*args)
+
+
+def test_a_failed_save_keeps_the_older_ones(saved):
+    flags = [*saved, "--steps", 6, "--keep-checkpoints", 1]
+    with Job(2, *flags, prepare=_fill_the_disk_of_rank_1) as job:
+        assert job.wait() == [1, 1] and job.output().count("error: cannot save") == 2
+        assert "No space left" in job.output()
+    assert checkpoints(saved[-1]) == ["step-00000002", "step-00000004"]
+
+
+def test_files_are_synced_before_the_rename(tmp_path, tiny, monkeypatch):
+    synced, fsync, replace = set(), os.fsync, os.replace
+
+    def noting(descriptor):
+        synced.add(os.fstat(descriptor).st_ino)
+        fsync(descriptor)
+
+    def checking(draft, final):
+        if Path(final).name == "step-00000001":
+            paths = [draft, *draft.iterdir(), tmp_path / "metrics.jsonl"]
+            assert {path.stat().st_ino for path in paths} <= synced
+            synced.clear()
+        replace(draft, final)
+
+    monkeypatch.setattr(os, "fsync", noting)
+    monkeypatch.setattr(os, "replace", checking)
+    train(1, tmp_path, *tiny, "--steps", 1, "--save-every", 1)
+    assert synced == {(tmp_path / "checkpoints").stat().st_ino}
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_format_1_still_opens(tmp_path, ranks):
+    """Never write this fixture again: a new format gets a new one beside it."""
+    out = shutil.copytree(FIXTURE / "format-1/run", tmp_path / "run")
+    record = json.loads((FIXTURE / "format-1/expected.json").read_text())
+    flags = ["--model", FIXTURE / "format-1/model", "--data", TEXT, *record["flags"].split()]
+    got = train(ranks, out, *flags)
+    assert column(got, "loss") == pytest.approx(record["losses"], abs=1e-4)
+    assert not (out / "metrics.previous.jsonl").exists()
