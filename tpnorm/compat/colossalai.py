@@ -1,0 +1,22 @@
+"""Stands in for `colossalai.kernel.triton.llama_act_combine_kernel`."""
+
+from torch import Tensor
+
+from tpnorm.ops import checks
+from tpnorm.ops.gated import swiglu
+
+__all__ = ["LlamaActCombine"]
+
+
+class LlamaActCombine:
+    """Called through `apply`, like an autograd function."""
+
+    @staticmethod
+    def apply(x_gate: Tensor, x_up: Tensor, activation: str = "swiglu") -> Tensor:
+        """`gate1 * silu(gate2) * x_up`, where `x_gate` is `[gate1 | gate2]`."""
+        if activation != "swiglu":
+            raise ValueError(f"activation must be 'swiglu', got {activation!r}")
+        *rows, width = checks.check_input("x_up", x_up)
+        checks.check_twin("x_gate", x_gate, (*rows, 2 * width), x_up)
+        gate1, gate2 = x_gate.split(width, -1)
+        return swiglu(gate2, x_up, multiplier=gate1)

@@ -1,0 +1,137 @@
+"""Fused norms and gated activations for Hugging Face models."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from tpnorm.ops import checks
+from tpnorm.ops.gated import geglu, swiglu
+from tpnorm.ops.norm import rms_norm
+
+__all__ = ["LlamaRMSNorm", "patch"]
+
+ModelT = TypeVar("ModelT", bound=nn.Module)
+
+_geglu_tanh = functools.partial(geglu, approximate="tanh")
+_GATES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "torch.nn.modules.activation.SiLU": swiglu,
+    "transformers.activations.SiLUActivation": swiglu,
+    "transformers.activations.GELUActivation": geglu,
+    "transformers.activations.GELUTanh": _geglu_tanh,
+    "transformers.activations.NewGELUActivation": _geglu_tanh,
+}
+
+
+def _class_path(module: object) -> str:
+    return f"{type(module).__module__}.{type(module).__name__}"
+
+
+# transformers initialises a module as a norm if its class has "RMSNorm" in its name.
+class LlamaRMSNorm(nn.Module):
+    """transformers' `LlamaRMSNorm`: it rounds to the input's dtype, then applies the weight."""
+
+    def __init__(self, hidden_size: int, eps: float = 1e-6) -> None:
+        super().__init__()
+        checks.check_integer("hidden_size", hidden_size)
+        checks.check_number("eps", eps, 0)
+        self.weight = nn.Parameter(torch.ones(hidden_size))
+        self.variance_epsilon = eps
+
+    def reset_parameters(self) -> None:
+        nn.init.ones_(self.weight)
+
+    def extra_repr(self) -> str:
+        return f"{len(self.weight)}, eps={self.variance_epsilon}"
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        checks.check_tensor("hidden_states", hidden_states)
+        weight, eps = self.weight, self.variance_epsilon
+        dtype = torch.promote_types(hidden_states.dtype, weight.dtype)
+        return rms_norm(hidden_states, weight, eps=eps, round_before_weight=True, out_dtype=dtype)
+
+
+class _GemmaRMSNorm(nn.Module):
+    """What `patch` turns Gemma's norm into: it multiplies by `1 + weight`, then rounds."""
+
+    weight: nn.Parameter
+    eps: float
+
+    def extra_repr(self) -> str:
+        return f"{len(self.weight)}, eps={self.eps}"
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, eps=self.eps, zero_centered=True)
+
+
+class _GatedMLP(nn.Module):
+    """What `patch` turns an MLP into. It calls the projections, so adapters on them still run."""
+
+    gate_proj: nn.Module
+    up_proj: nn.Module
+    down_proj: nn.Module
+    _activation: str
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(_GATES[self._activation](self.gate_proj(x), self.up_proj(x)))
+
+
+_FAMILIES = {
+    **dict.fromkeys(("Llama", "Mistral", "Qwen2", "Qwen3"), LlamaRMSNorm),
+    **dict.fromkeys(("Gemma", "Gemma2", "Gemma3"), _GemmaRMSNorm),
+}
+_REPLACEMENTS: dict[str, type[nn.Module]] = {
+    f"transformers.models.{family.lower()}.modeling_{family.lower()}.{family}{part}": fused
+    for family, norm in _FAMILIES.items()
+    for part, fused in (("RMSNorm", norm), ("MLP", _GatedMLP))
+}
+_KNOWN = f"patch knows those of transformers' {', '.join(_FAMILIES)}"
+
+
+def _replacement(name: str, module: nn.Module) -> type[nn.Module] | None:
+    """The fused class for a norm or gated MLP, and None for any other module."""
+    if type(module) in (LlamaRMSNorm, _GemmaRMSNorm, _GatedMLP):
+        return type(module)
+    where, path = f"model.{name}".rstrip("."), _class_path(module)
+    fused = _REPLACEMENTS.get(path)
+    if fused is None:
+        kinds = [kind.__name__ for kind in type(module).__mro__]
+        gated = "gate_proj" in module._modules or "gate_up_proj" in module._modules
+        if gated or any("RMSNorm" in kind for kind in kinds):
+            raise ValueError(f"{where} is an unknown norm or MLP, {path}: {_KNOWN}")
+        return None
+    if "forward" in vars(module):
+        raise ValueError(
+            f"{where} has had its forward replaced, which would hide the fused one: "
+            "call patch before device_map's hooks or another library's patches are applied"
+        )
+    if fused is _GatedMLP and _class_path(module.act_fn) not in _GATES:
+        raise ValueError(
+            f"{where}.act_fn is {_class_path(module.act_fn)}, but patch fuses only SiLU and GELU"
+        )
+    return fused
+
+
+def patch(model: ModelT) -> ModelT:
+    """Fuse the norms and MLP activations of a Llama, Mistral, Qwen or Gemma, and return it.
+
+    Each of those modules is given a fused class in place, so it keeps its parameters, hooks and
+    state_dict keys, and no other model changes. A model with a norm, gated MLP or activation of
+    another kind is refused before anything is changed.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    plan: list[tuple[Any, type[nn.Module]]] = [
+        (module, fused)
+        for name, module in model.named_modules()
+        if (fused := _replacement(name, module)) is not None
+    ]
+    if not plan:
+        raise ValueError(f"model, a {type(model).__name__}, has no norm or MLP to fuse: {_KNOWN}")
+    for module, fused in plan:
+        if fused is _GatedMLP:
+            module._activation = _class_path(module.act_fn)
+        module.__class__ = fused
+    return model
