@@ -64,7 +64,7 @@ def test_logits_and_gradients(family, fields):
     wanted = {name for name, _ in model.named_modules() if name.endswith(("norm", "mlp"))}
     assert fused_names(patch(model)) == wanted
     for got, want in zip(results(model), results(exact), strict=True):
-        assert_same(got, want)
+        assert_same(got, want, 3e-5)  # the rounding of a whole model, attention included
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma"])
