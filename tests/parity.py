@@ -9,9 +9,13 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tpnorm
+from tpnorm import testing
+from tpnorm.parallel.group import Group
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 KINDS = ["group", "mesh"]
+
+randomise, twins = testing.randomise, testing.twins
 
 
 @functools.cache
@@ -42,35 +46,17 @@ def assert_same(got, want, bound=1e-5):
     if isinstance(want, torch.Tensor):
         got, want = {"": got}, {"": want}
     assert got.keys() == want.keys()
-    floor = 1e-2 * sum(t.double().square().sum() for t in want.values()).sqrt()
+    floor = testing.error_floor(want)
     for name, tensor in want.items():
         assert got[name].shape == tensor.shape, name
-        difference = (got[name].double() - tensor.double()).norm()
-        scale = max(tensor.double().norm(), floor)
-        assert difference <= bound * scale, f"{name} is off by {difference / scale:.1e}"
+        error = testing.relative_error(got[name], tensor, floor)
+        assert error <= bound, f"{name} is off by {error:.1e}"
 
 
 def assert_replicated(x, group=None):
     copies = [torch.empty_like(x) for _ in range(dist.get_world_size(group))]
     dist.all_gather(copies, x.detach().contiguous(), group)
     assert all(torch.equal(copy, copies[0]) for copy in copies)
-
-
-def randomise(module):
-    """Load random values into every parameter, the same on all ranks, and return them."""
-    state = tpnorm.full_state_dict(module)
-    for name, value in state.items():
-        noise = torch.randn_like(value)
-        state[name] = noise * value.shape[1] ** -0.5 if value.dim() == 2 else value + 0.3 * noise
-    tpnorm.load_full_state_dict(module, state)
-    return state
-
-
-def twins(build, group):
-    """`build(None)` and `build(group)` with the same random weights."""
-    whole, sharded = build(None), build(group)
-    tpnorm.load_full_state_dict(sharded, randomise(whole))
-    return whole, sharded
 
 
 def run(module, x, upstream, seed=1, call=None, **options):
@@ -82,15 +68,20 @@ def run(module, x, upstream, seed=1, call=None, **options):
     return out.detach(), x.grad, tpnorm.full_grads(module)
 
 
-def assert_parity(whole, sharded, x, seq_dim=0, split=True, call=None, bound=1e-5, **options):
-    """For modules that take and return this rank's tokens, or all of them if not `split`."""
-    cut = (lambda t: own(t, seq_dim)) if split else (lambda t: t)
-    upstream = torch.randn_like(x)
-    out, dx, grads = run(whole, x, upstream, **options)
-    got = run(sharded, cut(x), cut(upstream), call=call, **options)
-    assert_same(got[0], cut(out), bound)
-    assert_same(got[1], cut(dx), bound)
-    assert_same(got[2], grads, bound)
+def keeping_shape(module):
+    """The parity check takes a shard or the whole as output. This insists on the input's shape."""
+
+    def check(module, args, output):
+        assert output.shape == args[0].shape
+
+    module.register_forward_hook(check)
+    return module
+
+
+def assert_parity(whole, sharded, x):
+    """`assert_gradient_parity` on shards, for modules that a test prepares or looks at later."""
+    world = Group(dist.group.WORLD)
+    testing.compare(whole, keeping_shape(sharded), [x], {}, world, True, 0, 1e-5)
 
 
 class _Recorder(TorchDispatchMode):
@@ -100,7 +91,7 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         name = func.name()
-        if name.startswith("c10d::"):
+        if name.startswith(("c10d::", "_c10d_functional::")):
             kind = next(k for k in ("allreduce", "allgather", "reduce_scatter", "") if k in name)
             tensors = [a[0] if isinstance(a, list) else a for a in args[:2]]
             whole = max((t for t in tensors if isinstance(t, torch.Tensor)), key=torch.numel)

@@ -1,5 +1,6 @@
 """Tensor-parallel training layers on fused Triton kernels."""
 
+from tpnorm import testing
 from tpnorm.layers.attention import ParallelAttention
 from tpnorm.layers.embedding import VocabParallelEmbedding
 from tpnorm.layers.linear import ColumnParallelLinear, RowParallelLinear
@@ -58,4 +59,5 @@ __all__ = [
     "rms_norm",
     "scatter_sequence",
     "swiglu",
+    "testing",
 ]

@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import tpnorm
-from tests.parity import DEVICE, KINDS, assert_parity, assert_same, own, randn, run, tp_group, twins
+from tests.parity import DEVICE, KINDS, assert_same, keeping_shape, own, randn, run, tp_group, twins
 from tests.reference import assert_matches
+from tpnorm.testing import assert_gradient_parity
 
 
 def _uneven(x):
@@ -64,7 +65,9 @@ class _TwoBranches(nn.Module):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("adopt_all", [False, True])
 def test_x_bias_and_second_weights_are_summed_once(kind, adopt_all):
-    assert_parity(*twins(lambda g: _TwoBranches(g, adopt_all), tp_group(kind)), randn(6, 2, 8))
+    assert_gradient_parity(
+        lambda g: keeping_shape(_TwoBranches(g, adopt_all)), randn(6, 2, 8), tp_group=tp_group(kind)
+    )
 
 
 @pytest.mark.ranks(2)

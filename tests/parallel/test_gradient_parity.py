@@ -20,6 +20,7 @@ from tests.parity import (
     assert_same,
     count,
     grid,
+    keeping_shape,
     own,
     randn,
     recording,
@@ -28,6 +29,7 @@ from tests.parity import (
     twins,
 )
 from tpnorm.parallel import reduction
+from tpnorm.testing import assert_gradient_parity
 
 
 @pytest.mark.ranks
@@ -36,16 +38,25 @@ from tpnorm.parallel import reduction
 def test_every_layout(world, kind):
     for sequence_parallel, seq_dim in [(True, 0), (True, 1), (False, 0), (False, 1)]:
         options = {"sequence_parallel": sequence_parallel, "seq_dim": seq_dim}
-        whole, sharded = twins(lambda g, o=options: Stack(g, **o), tp_group(kind))
-        x = randn(24, 2, HIDDEN).transpose(0, seq_dim)
-        assert_parity(whole, sharded, x, seq_dim, split=sequence_parallel)
+        assert_gradient_parity(
+            lambda g, o=options: keeping_shape(Stack(g, **o)),
+            randn(24, 2, HIDDEN).transpose(0, seq_dim),
+            tp_group=tp_group(kind),
+            split=sequence_parallel,
+            seq_dim=seq_dim,
+        )
+
+
+class _BatchFirst(Stack):
+    def forward(self, x):
+        return super().forward(x.transpose(0, 1)).transpose(0, 1)
 
 
 @pytest.mark.ranks(2)
 def test_batch_first_matches_sequence_first():
-    whole, sharded = twins(lambda g: Stack(g, seq_dim=int(g is not None)), tp_group("group"))
-    call = lambda x: sharded(x.transpose(0, 1)).transpose(0, 1)  # noqa: E731
-    assert_parity(whole, sharded, randn(8, 3, HIDDEN), call=call)
+    assert_gradient_parity(
+        lambda g: keeping_shape(_BatchFirst(g, seq_dim=1) if g else Stack(g)), randn(8, 3, HIDDEN)
+    )
 
 
 @pytest.mark.ranks
@@ -99,10 +110,10 @@ def test_data_parallel(world, wrapper, coalesce):
 
 @pytest.mark.ranks(2)
 def test_parity_fails_without_the_all_reduce():
-    whole, sharded = twins(Stack, tp_group("group"))
     broken = mock.Mock(all_reduce=lambda x, group: mock.Mock(wait=lambda: x))
-    with mock.patch.object(reduction, "comm", broken), pytest.raises(AssertionError, match="norm"):
-        assert_parity(whole, sharded, randn(8, 2, HIDDEN))
+    failure = pytest.raises(AssertionError, match=r"norm\.weight .*: never reduced")
+    with mock.patch.object(reduction, "comm", broken), failure:
+        assert_gradient_parity(Stack, randn(8, 2, HIDDEN))
 
 
 @pytest.mark.ranks(2)

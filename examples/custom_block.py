@@ -1,0 +1,69 @@
+"""A GPT-style block from tpnorm's layers, checked against one process.
+
+torchrun --nproc-per-node 2 examples/custom_block.py
+
+Any number of ranks that divides 24 works. They use GPUs if there is one for each, or else the CPU.
+"""
+
+import os
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+import tpnorm
+
+HIDDEN, HEADS, LENGTH, BATCH = 192, 24, 48, 2
+
+
+class GPTBlock(nn.Module):
+    """Takes and returns this rank's tokens, `[sequence / tp, batch, hidden]`."""
+
+    def __init__(self, tp_group: dist.ProcessGroup | None, dropout_p: float = 0.1) -> None:
+        super().__init__()
+        self.tp_group = tp_group
+        # Each rank looks up its own positions only. Without `replicate`, the check below reports
+        # that the gradient of positions.weight is never reduced.
+        self.positions = tpnorm.replicate(nn.Embedding(LENGTH, HIDDEN), tp_group)
+        self.attention = tpnorm.PreNorm(
+            tpnorm.AddLayerNorm(HIDDEN, dropout_p=dropout_p, tp_group=tp_group),
+            tpnorm.ParallelAttention(
+                HIDDEN, HEADS, qkv_bias=True, out_bias=True, rope_theta=None, tp_group=tp_group
+            ),
+        )
+        self.up = tpnorm.PreNorm(
+            tpnorm.AddLayerNorm(HIDDEN, dropout_p=dropout_p, tp_group=tp_group),
+            tpnorm.ColumnParallelLinear(HIDDEN, 4 * HIDDEN, tp_group=tp_group),
+        )
+        self.down = tpnorm.RowParallelLinear(4 * HIDDEN, HIDDEN, tp_group=tp_group)
+        self.norm = tpnorm.AddLayerNorm(HIDDEN, dropout_p=dropout_p, tp_group=tp_group)
+
+    def forward(self, x: Tensor) -> Tensor:
+        start = 0 if self.tp_group is None else self.tp_group.rank() * len(x)
+        x = x + self.positions(torch.arange(start, start + len(x), device=x.device))[:, None]
+        # Each norm drops out the branch before it, and adds it to the residual stream.
+        x, residual = self.attention(x)
+        x, residual = self.up(x, residual)  # all tokens, this rank's features
+        x, _ = self.norm(self.down(nn.functional.gelu(x)), residual)
+        return x
+
+
+def main() -> None:
+    device = torch.device("cpu")
+    if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+
+    def build(tp_group: dist.ProcessGroup | None) -> GPTBlock:
+        with device:
+            return GPTBlock(tp_group)
+
+    tpnorm.testing.assert_gradient_parity(build, torch.randn(LENGTH, BATCH, HIDDEN, device=device))
+    if dist.get_rank() == 0:
+        print(f"Outputs and gradients match one process: tp={dist.get_world_size()}, {device.type}")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
