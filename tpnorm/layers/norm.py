@@ -5,16 +5,20 @@ from typing import Any, TypedDict, Unpack
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.utils.hooks import RemovableHandle
 
 from tpnorm.kernels.spec import NormSpec
 from tpnorm.layers.base import Device, ParallelModule
+from tpnorm.layers.norm_dtensor import keeping_operands, norm_of_dtensor
 from tpnorm.layers.recipe import Recipe
+from tpnorm.layers.seed import first_ranks_seed
 from tpnorm.ops import checks
 from tpnorm.ops.backend import Backend, check_backend, uses_triton
-from tpnorm.ops.dropout import Seed, draw_seed, drop_threshold
+from tpnorm.ops.dropout import Seed, drop_threshold
 from tpnorm.ops.norm import NormKind, resolve_kind
 from tpnorm.ops.norm_call import fused_norm
-from tpnorm.parallel import comm, debug
+from tpnorm.parallel import debug
 from tpnorm.parallel.group import TPGroup
 from tpnorm.parallel.layout import Layout
 from tpnorm.parallel.parameters import add_parameter, unwrap
@@ -86,7 +90,11 @@ class _Norm(ParallelModule):
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, eps={self.eps}, tp={self._group.size}"
 
-    def _vectors(self, x: Tensor, x_bias: Tensor | None = None) -> tuple[Tensor | None, ...]:
+    def _vectors(
+        self, x: Tensor, x_bias: Tensor | None = None, owner: Any = None
+    ) -> tuple[Tensor | None, ...]:
+        """`owner` holds the parameters, if their gradients take another route than usual."""
+        owner = self if owner is None else owner
         if checks.check_input("x", x)[-1] != self.hidden_size:
             raise ValueError(
                 f"x must end in hidden_size={self.hidden_size}, got shape {tuple(x.shape)}"
@@ -94,13 +102,15 @@ class _Norm(ParallelModule):
         if x_bias is not None:
             checks.check_tensor("x_bias", unwrap(x_bias))
             checks.check_operand("x_bias", unwrap(x_bias), (self.hidden_size,), x)
-            x_bias = stand_in(x_bias, self._sharding)
-        get = stand_ins(self).get
+            x_bias = stand_in(x_bias, owner._sharding)
+        get = stand_ins(owner).get
         return x_bias, get("weight"), get("bias"), get("weight1"), get("bias1")
 
 
 class _PlainNorm(_Norm):
     def forward(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
+        if isinstance(x, DTensor):
+            return norm_of_dtensor(self, 1, x, (out, None, None))[0]
         return fused_norm(
             self._centered, 1, x, self._vectors(x), self.eps, self.zero_centered,
             self.round_before_weight, self.out_dtype, self.backend, (out, None, None),
@@ -112,6 +122,8 @@ class RMSNorm(_PlainNorm):
 
     With `reduce_grad` (by default `sequence_parallel`), backward all-reduces the gradients of the
     weight and bias. Set it too for a per-head norm, which sees only this rank's heads.
+
+    A DTensor gives a DTensor of the same placement, and that placement overrides `reduce_grad`.
     """
 
 
@@ -140,16 +152,15 @@ class _ResidualNorm(_Norm):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, dropout_p={self.dropout_p}"
 
+    def register_forward_pre_hook(self, hook: Any, **options: Any) -> RemovableHandle:
+        return super().register_forward_pre_hook(keeping_operands(hook), **options)
+
     def _group_seed(self, x: Tensor, own_offset: bool) -> Seed:
-        """Replicas need one mask, however the ranks were seeded."""
         if self.sequence_parallel:
             if not own_offset:
                 debug.check_equal_shards("x, under dropout without row_offset,", x, self._group)
             return None
-        seed = draw_seed(x)
-        if isinstance(seed, int):
-            seed = x.new_full((), seed, dtype=torch.int64)
-        return comm.broadcast(seed, self._group)
+        return first_ranks_seed(x, self._group)
 
     def _add_norm(
         self,
@@ -196,8 +207,11 @@ class AddNorm(_ResidualNorm):
 
         Dropout takes the shards to be equal. If they are not, pass each rank's `row_offset`.
         """
-        vectors = self._vectors(x, x_bias)
         buffers = (out, None, residual_out)
+        if isinstance(x, DTensor):
+            y, _, h = norm_of_dtensor(self, 2, x, buffers, residual, x_bias, row_scale, row_offset)
+            return y, h
+        vectors = self._vectors(x, x_bias)
         y, _, h = self._add_norm(x, residual, vectors, row_scale, row_offset, buffers)
         if _recipe is not None:
             spec = NormSpec(
@@ -261,5 +275,9 @@ class ParallelAddNorm(_ResidualNorm):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """`(y, y1, h)`."""
         p1 = self.dropout_p if self.dropout1_p is None else self.dropout1_p
-        vectors, buffers = self._vectors(x, x_bias), (out, out1, residual_out)
+        buffers = (out, out1, residual_out)
+        if isinstance(x, DTensor):
+            operands = residual, x_bias, row_scale, row_offset, x1, p1
+            return norm_of_dtensor(self, 3, x, buffers, *operands)
+        vectors = self._vectors(x, x_bias)
         return self._add_norm(x, residual, vectors, row_scale, row_offset, buffers, x1, p1)
