@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from tpnorm.layers.seed import first_ranks_seed
@@ -19,22 +20,31 @@ from tpnorm.ops import checks
 from tpnorm.ops.norm_call import fused_norm
 from tpnorm.parallel.group import Group, chunk_range
 from tpnorm.parallel.layout import Sharding
+from tpnorm.parallel.parameters import to_local, unwrap
 from tpnorm.parallel.reduction import stand_ins
 
 
 def _arrived(tensor: Any) -> Any:
     """DTensor's collectives end at the next torch operator, and a Triton kernel is none."""
-    return tensor.wait().detach() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+    return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
 
 
-class _Wait(torch.autograd.Function):
+def _spread(local: Tensor, mesh: DeviceMesh, placements: Any, shape: torch.Size) -> DTensor:
+    stride = torch.empty(shape, device="meta").stride()
+    return DTensor.from_local(local, mesh, placements, run_check=False, shape=shape, stride=stride)
+
+
+class _ToLocal(torch.autograd.Function):
+    """`to_local` that waits. Torch 2.11's also gets the strides of uneven gradients wrong."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
-        return _arrived(x)
+        ctx.place = (x.device_mesh, x.placements, x.shape) if isinstance(x, DTensor) else None
+        return _arrived(unwrap(x)).detach()
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Tensor:
-        return upstream[0]
+        return upstream[0] if ctx.place is None else _spread(upstream[0].contiguous(), *ctx.place)
 
 
 class _Replicas:
@@ -83,10 +93,9 @@ def _local(name: str, tensor: Any, x: DTensor) -> Any:
         _check_placement(name, tensor, x, False)
         if name != "row_scale" and tensor.shape != x.shape:  # some ranks' shards may still agree
             raise ValueError(f"{name} must have shape {tuple(x.shape)}, got {tuple(tensor.shape)}")
-        tensor = tensor.to_local()
-    if not torch.compiler.is_compiling() and isinstance(tensor, AsyncCollectiveTensor):
-        return _Wait.apply(tensor)
-    return tensor
+    if not isinstance(tensor, (DTensor, AsyncCollectiveTensor)):
+        return tensor
+    return to_local(tensor) if torch.compiler.is_compiling() else _ToLocal.apply(tensor)
 
 
 def _like(x: DTensor, result: Tensor | None) -> Any:
@@ -94,10 +103,7 @@ def _like(x: DTensor, result: Tensor | None) -> Any:
         return None
     if result.requires_grad and not torch.compiler.is_compiling():
         result.register_hook(_arrived)
-    stride = torch.empty(x.shape, device="meta").stride()
-    return DTensor.from_local(
-        result, x.device_mesh, x.placements, run_check=False, shape=x.shape, stride=stride
-    )
+    return _spread(result, x.device_mesh, x.placements, x.shape)
 
 
 def _vectors(
