@@ -5,11 +5,13 @@ import multiprocessing
 import os
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
 import pytest
 import torch
+from tqdm import tqdm
 
 import tpnorm
 from tests.ranks import TIMEOUT, free_port
@@ -51,6 +53,7 @@ def _rank(environment, log, argv, prepare):
         os.dup2(file.fileno(), sys.stdout.fileno())
         os.dup2(file.fileno(), sys.stderr.fileno())
     torch.set_num_threads(1)
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a kill would leak
     if prepare is not None:
         prepare()
     main(argv)

@@ -19,9 +19,13 @@ def _saving(out):
     return any(name.endswith(".partial") for name in checkpoints(out))
 
 
+def _newest(out):
+    return max((int(name[5:]) for name in checkpoints(out) if name[5:].isdigit()), default=0)
+
+
 def _kill_once(flags, out, during_a_save, rng):
     """Returns whether the kill cut a save short."""
-    done = steps_done(out)
+    done, newest = steps_done(out), _newest(out)
     with Job(2, *flags, *FOREVER, "--out", out) as job:
         if during_a_save:
             job.wait_until(lambda: steps_done(out) > done + 2 and not _saving(out))
@@ -33,6 +37,9 @@ def _kill_once(flags, out, during_a_save, rng):
         assert job.wait(0) == [None, None], job.output()
         for process in rng.sample(job.ranks, 2):
             process.kill()
+        if newest and "device:" in job.output():
+            assert f"resuming after step {newest} " in job.output()
+    assert _newest(out) >= newest
     (out / ".lock").unlink()
     return _saving(out)
 
