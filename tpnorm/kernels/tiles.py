@@ -7,6 +7,9 @@ taken at run time, so reruns are bit-identical.
 from typing import NamedTuple
 
 
+_SCRATCH_BYTES = 20480  # shared memory left for reductions and changes of layout
+
+
 class Chip(NamedTuple):
     processors: int
     shared_bytes: int  # per program
@@ -73,13 +76,17 @@ def norm_backward(width: int, column_bytes: int, sums: int, chip: Chip) -> Tile:
     if width * max(sums, 2) > 32768:
         tile = Tile(rows=1, block=4096, chunks=1, warps=8)
     elif width > 8192:
-        return _fill(width, 4096, 16)._replace(reload=True)
+        tile = Tile(rows=1, block=4096, chunks=ceil_div(width, 4096), warps=16, reload=True)
+        column_bytes = 2 * column_bytes + 4  # both reads are buffered, and the weight
     else:
         tile = _fill(width, 4096, 16)
     elements = tile.rows * tile.block * tile.chunks
-    occupancy = max(1, 8192 // elements)
-    buffers = (chip.shared_bytes - 8192) // (elements * column_bytes * occupancy)
-    return tile._replace(stages=max(1, min(3, buffers + 1)), occupancy=occupancy)
+    # A multiprocessor has registers for 16 warps at 128 a thread, or for 8 with no limit.
+    light = elements <= 16 * 32 * tile.warps and sums <= 2
+    occupancy = max(1, (16 if light else 8) // tile.warps)
+    buffers = (chip.shared_bytes - _SCRATCH_BYTES) // (elements * column_bytes * occupancy)
+    stages, registers = max(1, min(3, buffers + 1)), 128 if light else None
+    return tile._replace(stages=stages, occupancy=occupancy, registers=registers)
 
 
 def elementwise(width: int) -> Tile:
