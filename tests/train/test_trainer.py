@@ -198,6 +198,7 @@ def test_bad_inputs_are_named(tmp_path, tiny, monkeypatch):
     assert "would overwrite --model" in refusal(*tiny, "--export", model)
     assert "--export" in refusal(*tiny, "--export", TEXT)
     assert "missing" in refusal("--data", tmp_path / "missing")
+    assert "--data-cache" in refusal(*tiny, "--data-cache", TEXT)
 
 
 def _other_flags_on_rank_1():

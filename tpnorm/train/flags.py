@@ -56,6 +56,7 @@ def _parser() -> argparse.ArgumentParser:
         help="text files, JSON Lines and folders (the Python standard library's sources)",
     )  # fmt: skip
     add("--data-field", str, "text", "the field of each JSON Lines record")
+    add("--data-cache", Path, None, "the folder for tokenised data (~/.cache/tpnorm)")
     add("--seq-len", _ranged(int, 2), 128, "tokens a sequence")
     add("--eval-fraction", share, 0.01, "the share of the data that is held out")
     add("--eval-every", count, None, "steps between evaluations (only at the end)")

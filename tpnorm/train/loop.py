@@ -43,7 +43,7 @@ class Trainer:
         with together():
             self.corpus = Corpus(
                 args.data, self.source.tokenizer, seq_len=args.seq_len, seed=args.seed,
-                field=args.data_field, eval_fraction=args.eval_fraction,
+                field=args.data_field, eval_fraction=args.eval_fraction, cache_dir=args.data_cache,
             )  # fmt: skip
         settings = settings_of(args, self.source, self.corpus)
         check_ranks_agree(settings, args)

@@ -56,6 +56,7 @@ def check_ranks_agree(settings: dict[str, Any], args: Namespace) -> None:
     """Nodes with other files or flags would hang, or train on nonsense without an error."""
     paths = ("model", "tokenizer", "data", "out", "export")
     own = {**vars(args), **{name: bool(getattr(args, name)) for name in paths}}
+    del own["data_cache"]  # each node may have its own
     first, *others = gathered({**own, **settings["fingerprints"]})
     for rank, other in enumerate(others, 1):
         for name in first:
