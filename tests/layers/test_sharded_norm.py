@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 import torch.nn.functional as F
 from torch import nn
 
@@ -74,3 +75,17 @@ def test_reduce_grad_false_leaves_the_local_gradient():
     )
     x, upstream = (own(t) for t in randn(2, 4, 8))
     assert_same(run(sharded, x, upstream)[2], run(whole, x, upstream)[2])
+
+
+@pytest.mark.ranks(2, interpret=True)
+def test_kernels_wait_for_the_results_of_functional_collectives():
+    """torch's own parallel styles hand these on, as inputs and as gradients."""
+    norm = tpnorm.RMSNorm(8, backend="triton", device=DEVICE)
+    x, upstream = randn(2, 4, 8)
+    want = run(norm, 2 * x, 2 * upstream)
+    norm.zero_grad()
+    pending = [funcol.all_reduce(t, "sum", tp_group("group")) for t in (x, upstream)]
+    out = norm(pending[0])
+    out.backward(pending[1])
+    assert_same(out, want[0])
+    assert_same(norm.weight.grad, want[2]["weight"])

@@ -17,10 +17,12 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch._subclasses import FakeTensor
 from triton.compiler import ASTSource
 
 from tpnorm.kernels.tiles import Chip, Tile
 
+_PLAIN = frozenset((type(None), Tensor, torch.nn.Parameter))
 _POINTER_TYPES = {
     torch.float32: "*fp32",
     torch.float16: "*fp16",
@@ -94,6 +96,15 @@ def compile_variant(variant: Variant, target: Any = None) -> Any:
     return triton.compile(source, target, options)
 
 
+def _with_memory(tensor: Any) -> Tensor:
+    """A subclass that only wraps a tensor has no address of its own."""
+    if hasattr(tensor, "trigger_wait"):  # the result of one of torch's functional collectives
+        return tensor.trigger_wait()
+    if hasattr(tensor, "__tensor_flatten__") or isinstance(tensor, FakeTensor):
+        raise TypeError(f"tpnorm's kernels need plain tensors, got a {type(tensor).__name__}")
+    return tensor
+
+
 def launch(
     config: Config,
     programs: int,
@@ -105,6 +116,7 @@ def launch(
     """Run `programs` programs on the current stream of GPU `device` (-1: the interpreter)."""
     if not programs:
         return
+    tensors = [t if type(t) in _PLAIN else _with_memory(t) for t in tensors]
     if device < 0 or config.interpreted:
         config.kernel[(programs,)](*tensors, *strides, *scalars, config.constants)
         return

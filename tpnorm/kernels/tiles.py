@@ -6,7 +6,6 @@ taken at run time, so reruns are bit-identical.
 
 from typing import NamedTuple
 
-
 _SCRATCH_BYTES = 20480  # shared memory left for reductions and changes of layout
 
 
