@@ -65,10 +65,8 @@ def candidates(case: Case) -> Iterator[Tile]:
             yield tile
             continue
         per_thread = tile.rows * tile.block * tile.chunks // (32 * tile.warps)
-        for stages in (1, 2) if case.width > 8192 and per_thread > 16 else (3, 4):
+        for stages in (1, 2) if case.width > 8192 and per_thread > 16 else (2, 3, 4, 5):
             yield tile._replace(stages=stages)
-        if 8 < per_thread <= 24 and tile.warps < 16:
-            yield tile._replace(stages=3, registers=128)
         if per_thread > 16 and case.width > 8192:
             yield from (tile._replace(reload=True, stages=stages) for stages in (1, 2))
 
@@ -156,7 +154,7 @@ def main() -> None:
         for tile in candidates(case):
             elements = tile.rows * tile.block * tile.chunks
             counts = [
-                n for n in (1, 2, 3, 4, 8, 16) if 4096 <= n * elements <= max(16384, elements)
+                n for n in (1, 2, 3, 4, 8, 16) if 2048 <= n * elements <= max(16384, elements)
             ]
             for occupancy in counts if case.kernel == "norm_backward" else [1]:
                 tile = tile._replace(occupancy=occupancy)

@@ -92,7 +92,7 @@ def compile_variant(variant: Variant, target: Any = None) -> Any:
             if variant.aligned:
                 attributes[(index,)] = [["tt.divisibility", 16]]
     source = ASTSource(config.kernel, signature, constants, attributes)
-    options = {"num_warps": config.tile.warps, "num_stages": 1, "maxnreg": config.tile.registers}
+    options = {"num_warps": config.tile.warps, "num_stages": 1}
     return triton.compile(source, target, options)
 
 

@@ -175,7 +175,7 @@ def _config(
     dropout: bool,
     seq_dim: int,
 ) -> Config:
-    tile = tiles.norm_backward(width, column_bytes, sum(wanted), chip(device))
+    tile = tiles.norm_backward(width, column_bytes, sum(wanted), dropout, chip(device))
     across = tile.across(width)
     return Config(
         norm_backward_kernel, tile, width=width, across=across,

@@ -28,7 +28,6 @@ class Tile(NamedTuple):
     stages: int = 1  # depth of the row loop's pipeline
     occupancy: int = 1  # persistent programs per multiprocessor
     reload: bool = False  # read a row again from cache instead of holding it in registers
-    registers: int | None = None  # a limit per thread, so that `occupancy` programs fit at once
 
     def across(self, width: int) -> int:
         """How many programs share a row."""
@@ -49,9 +48,9 @@ def power_of_two(n: int) -> int:
 
 
 def cover(width: int) -> tuple[int, int]:
-    """The (block, chunks) with the fewest chunks that leave at most an eighth of the lanes idle."""
+    """The (block, chunks) with the fewest chunks that leave under a quarter of the lanes idle."""
     block = max(power_of_two(width), 8)
-    while block > 64 and ceil_div(width, block) * block * 7 > width * 8:
+    while block > 64 and ceil_div(width, block) * block * 3 >= width * 4:
         block //= 2
     return block, ceil_div(width, block)
 
@@ -70,22 +69,29 @@ def norm_forward(width: int) -> Tile:
     return _fill(width, 2048, 16)
 
 
-def norm_backward(width: int, column_bytes: int, sums: int, chip: Chip) -> Tile:
-    """`column_bytes` are read per element, and `sums` vectors accumulate in registers."""
+def norm_backward(width: int, column_bytes: int, sums: int, dropout: bool, chip: Chip) -> Tile:
+    """`column_bytes` are read per element, and `sums` vectors accumulate in registers.
+
+    What matters most is how many bytes a multiprocessor has requested ahead. Too few leave the
+    memory idle, and too many cost up to a tenth, the more so the more the kernel writes.
+    """
     if width * max(sums, 2) > 32768:
         tile = Tile(rows=1, block=4096, chunks=1, warps=8)
     elif width > 8192:
-        tile = Tile(rows=1, block=4096, chunks=ceil_div(width, 4096), warps=16, reload=True)
-        column_bytes = 2 * column_bytes + 4  # both reads are buffered, and the weight
+        block, chunks = (4096, ceil_div(width, 4096)) if dropout or sums > 1 else cover(width)
+        return Tile(1, block, chunks, warps=min(block // 256, 16), reload=True)
     else:
-        tile = _fill(width, 4096, 16)
-    elements = tile.rows * tile.block * tile.chunks
-    # A multiprocessor has registers for 16 warps at 128 a thread, or for 8 with no limit.
-    light = elements <= 16 * 32 * tile.warps and sums <= 2
-    occupancy = max(1, (16 if light else 8) // tile.warps)
-    buffers = (chip.shared_bytes - _SCRATCH_BYTES) // (elements * column_bytes * occupancy)
-    stages, registers = max(1, min(3, buffers + 1)), 128 if light else None
-    return tile._replace(stages=stages, occupancy=occupancy, registers=registers)
+        thin = width < 1024 or (width > 2048 and sums > 1)
+        tile = _fill(width, 2048, 8 if thin else 16)
+    step_bytes = tile.rows * tile.block * tile.chunks * column_bytes
+    occupancy = max(1, 4 // tile.warps)  # a warp for each of the four schedulers, at least
+    if width <= 2048:
+        buffers, occupancy = 2, max(occupancy, round(49152 / (2 * step_bytes)))
+    else:
+        ahead = 49152 if dropout and sums < 2 else 65536
+        buffers = min(max(round(ahead / (step_bytes * occupancy)), 2), 4)
+    room = (chip.shared_bytes - _SCRATCH_BYTES) // (step_bytes * occupancy)
+    return tile._replace(stages=1 + max(0, min(buffers, room)), occupancy=occupancy)
 
 
 def elementwise(width: int) -> Tile:
