@@ -74,7 +74,7 @@ def test_files_as_people_save_them(write, monkeypatch, form, piece):
         ("a.txt", b"ok\n" * 30000 + b"\xe4\xb8", ", line 30001: bytes that are not UTF-8"),
         ("a.txt", "a\nb".encode("utf-16")[:-1], ", line 2: bytes that are not UTF-16"),
         ("a.txt", b"a\0and more text", ", line 1: a NUL"),
-        ("a.gz", gzip.compress(b"a"), " is compressed"),
+        ("a.gz", gzip.compress(b"a", mtime=0), " is compressed"),
         ("a.json", '[{"text": "a"}]', ", line 1: a JSON array"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b', ", line 3: not JSON"),
         ("a.jsonl", '"a"', ", line 1: not a JSON object"),
