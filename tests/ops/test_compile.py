@@ -141,6 +141,7 @@ def operator_calls(triton):
     labels = torch.arange(6, device=DEVICE)
     loss = (randn(6, 16), randn(1000, 16), labels, labels % 2, True, True, 1000, 0.1, 0.01)
     return {
+        "keep_mask": [(randn(0), [3, 2, 13], 9000, 0, seed, 5, 1, 1)],
         "summed_loss": [(*loss, "", triton)],
         "norm": [
             (*rows(1, True), *[None] * 9, *plain),
@@ -155,7 +156,7 @@ def operator_calls(triton):
 
 
 OPERATORS = ["norm", "norm_backward", "gated", "gated_backward", "split_heads", "join_heads"]
-OPERATORS += ["summed_loss"]
+OPERATORS += ["summed_loss", "keep_mask"]
 
 
 @pytest.mark.parametrize("name", OPERATORS)

@@ -66,24 +66,33 @@ def philox(counter: Sequence[Tensor], seed: int | Tensor, rounds: int) -> list[T
     return [c0, c1, c2, c3]
 
 
+@torch.library.custom_op("tpnorm::keep_mask", mutates_args=())
 def keep_mask(
+    like: Tensor,
     shape: Sequence[int],
     threshold: int,
-    seed: int | Tensor,
+    seed_value: int,
+    seed: Tensor | None,
     row_offset: int,
     seq_dim: int,
     branch: int,
-    device: torch.device,
 ) -> Tensor:
+    """On the device of `like`. An operator, because Inductor would narrow Philox's integers."""
+    device, key = like.device, seed_value if seed is None else seed
     *leading, width = shape
     row = torch.arange(math.prod(leading), device=device) + row_offset
     if seq_dim == 1:
         row = row.view(leading[1], leading[0], *leading[2:]).transpose(0, 1)
     row = row.reshape(*leading, 1)
     group = torch.arange((width + 7) // 8, device=device)
-    words = philox((group, row & _WORD, row >> 32, row.new_full((), branch)), seed, PHILOX_ROUNDS)
+    words = philox((group, row & _WORD, row >> 32, row.new_full((), branch)), key, PHILOX_ROUNDS)
     kept = [half >= threshold for word in words for half in (word & 0xFFFF, word >> 16)]
-    return torch.stack(kept, -1).flatten(-2)[..., :width]
+    return (
+        torch.stack(kept, -1).flatten(-2)[..., :width].clone(memory_format=torch.contiguous_format)
+    )
+
+
+keep_mask.register_fake(lambda like, shape, *_: like.new_empty(shape, dtype=torch.bool))
 
 
 def dropout_mask(
@@ -113,6 +122,4 @@ def dropout_mask(
     if device is None and isinstance(seed, Tensor):
         device = seed.device
     place = torch.empty(0, device=device)
-    number, tensor = split_seed(seed, place)
-    seed = number if tensor is None else tensor
-    return keep_mask(shape, threshold, seed, row_offset, seq_dim, branch, place.device).contiguous()
+    return keep_mask(place, shape, threshold, *split_seed(seed, place), row_offset, seq_dim, branch)

@@ -12,8 +12,8 @@ def _dropout(x: Tensor, spec: NormSpec, seed: Tensor | None, branch: int) -> Ten
     threshold = spec.threshold1 if branch else spec.threshold
     if not threshold:
         return x
-    key = spec.seed if seed is None else seed
-    keep = keep_mask(x.shape, threshold, key, spec.row_offset, spec.seq_dim, branch, x.device)
+    place = (spec.row_offset, spec.seq_dim, branch)
+    keep = keep_mask(x.new_empty(0), x.shape, threshold, spec.seed, seed, *place)
     return torch.where(keep, x * keep_scale(threshold), 0)
 
 
