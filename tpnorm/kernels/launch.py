@@ -116,7 +116,8 @@ def launch(
     """Run `programs` programs on the current stream of GPU `device` (-1: the interpreter)."""
     if not programs:
         return
-    tensors = [t if type(t) in _PLAIN else _with_memory(t) for t in tensors]
+    if not _PLAIN.issuperset(map(type, tensors)):
+        tensors = [t if type(t) in _PLAIN else _with_memory(t) for t in tensors]
     if device < 0 or config.interpreted:
         config.kernel[(programs,)](*tensors, *strides, *scalars, config.constants)
         return
@@ -141,7 +142,8 @@ def launcher(
     """`run(programs, *addresses, *strides, *scalars)`, for while `device` is the current GPU."""
     multiple = gcd(8, *strides)
     key = (device, aligned, multiple, *dtypes)
-    if key not in config.variants:
+    found = config.variants.get(key)
+    if found is None:
         binary = compile_variant(Variant(config, dtypes, aligned, len(strides), multiple))
         start, current_stream = binary.run, torch._C._cuda_getCurrentRawStream
 
@@ -151,8 +153,8 @@ def launcher(
                 None, None, None, *arguments, None,
             )  # fmt: skip
 
-        config.variants[key] = run
-    return config.variants[key]
+        found = config.variants[key] = run
+    return found
 
 
 @functools.cache

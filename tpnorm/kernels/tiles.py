@@ -102,7 +102,7 @@ def elementwise(width: int) -> Tile:
 def partial_sums(interpreted: bool) -> Tile:
     if interpreted:  # where time goes by the number of programs
         return Tile(rows=2, block=8192, chunks=1, warps=8)
-    return Tile(rows=128, block=32, chunks=1, warps=8)
+    return Tile(rows=512, block=16, chunks=1, warps=8)  # usually all rows in one round of loads
 
 
 def rotary(head_dim: int) -> Tile:

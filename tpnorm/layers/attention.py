@@ -20,7 +20,7 @@ from tpnorm.layers.recipe import Recipe
 from tpnorm.layers.rope import rope_frequencies
 from tpnorm.ops import checks
 from tpnorm.ops.backend import Backend, check_backend, uses_triton
-from tpnorm.ops.rotary import SplitHeads
+from tpnorm.ops.rotary import split_heads
 from tpnorm.parallel.collectives import collective
 from tpnorm.parallel.layout import Packing
 
@@ -147,10 +147,10 @@ class ParallelAttention(ParallelModule):
         frequencies = None if self._frequencies is None else self._frequencies.to(packed.device)
         how = (self.seq_dim, uses_triton(packed, self.backend))
         if self.q_norm is None or self.k_norm is None:
-            return SplitHeads.apply(packed, frequencies, positions, self._counts, *how)
-        q, k, v = SplitHeads.apply(packed, None, None, self._counts, *how)
+            return split_heads(packed, frequencies, positions, self._counts, *how)
+        q, k, v = split_heads(packed, None, None, self._counts, *how)
         q, k = (
-            SplitHeads.apply(
+            split_heads(
                 norm(self._as_tokens(x)).flatten(2), frequencies, positions, (x.shape[1],), *how
             )[0]
             for norm, x in ((self.q_norm, q), (self.k_norm, k))

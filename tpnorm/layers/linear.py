@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tpnorm.kernels.spec import GateSpec
 from tpnorm.layers.base import Device, ParallelModule
-from tpnorm.layers.linear_autograd import ColumnProduct, Plan, RowProduct
+from tpnorm.layers.linear_autograd import Plan, column_product, row_product
 from tpnorm.layers.main_grad import check_main_grad
 from tpnorm.layers.overlap import check_overlap
 from tpnorm.layers.recipe import Recipe
@@ -180,7 +180,7 @@ class ColumnParallelLinear(_Linear):
         plan = self._plan(x, weight, self.in_features, self._local_packing, norm)
         check = debug.check_equal_shards if self.sequence_parallel else debug.check_replicated
         check("x", x, self._group)
-        out = ColumnProduct.apply(plan, x, operand(weight), operand(self.bias), *source)
+        out = column_product(plan, x, operand(weight), operand(self.bias), *source)
         if not self.gather_output:
             return out
         out = collective(out, self._group, out.dim() - 1, "gather", "slice")
@@ -211,4 +211,4 @@ class RowParallelLinear(_Linear):
         if self._shards_tokens:
             check_even_split("x", x, self.seq_dim, self._group)
         bias = stand_ins(self)["bias"] if self._sharding.replicated else None
-        return RowProduct.apply(plan, x, operand(weight), bias)
+        return row_product(plan, x, operand(weight), bias)

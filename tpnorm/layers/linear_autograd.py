@@ -14,7 +14,7 @@ from tpnorm.layers import overlap
 from tpnorm.layers.main_grad import accumulate_main_grad
 from tpnorm.layers.recipe import recompute
 from tpnorm.ops import gated_autograd
-from tpnorm.ops.backend import compute_dtype, refuse_double_backward
+from tpnorm.ops.backend import compute_dtype, quick_apply, refuse_double_backward
 from tpnorm.parallel import comm
 from tpnorm.parallel.group import Group
 from tpnorm.parallel.layout import Packing
@@ -163,3 +163,6 @@ class RowProduct(torch.autograd.Function):
 def _owned(out: Tensor) -> Tensor:
     """Autograd forbids in-place changes to a view that a function returns."""
     return out if torch.compiler.is_compiling() or not out._is_view() else out.detach()
+
+
+column_product, row_product = quick_apply(ColumnProduct), quick_apply(RowProduct)

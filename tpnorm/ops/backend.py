@@ -3,7 +3,7 @@
 import functools
 import importlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, Literal
 
@@ -66,3 +66,13 @@ def refuse_double_backward(name: str) -> None:
 def fill_absent(tensors: Sequence[Any]) -> tuple[Tensor, ...]:
     """Empty tensors in place of None, which a custom operator cannot return."""
     return tuple(tensors[0].new_empty(0) if t is None else t for t in tensors)
+
+
+def quick_apply(function: Any) -> Callable[..., Any]:
+    """An autograd function's `apply`, less the microseconds of Python that serve only functorch."""
+    direct = super(torch.autograd.Function, function).apply
+
+    def apply(*args: Any) -> Any:
+        return function.apply(*args) if torch.compiler.is_compiling() else direct(*args)
+
+    return apply

@@ -9,7 +9,7 @@ from tpnorm.kernels.spec import GateSpec
 from tpnorm.ops import checks
 from tpnorm.ops.backend import Backend, uses_triton
 from tpnorm.ops.buffers import check_buffers, deliver, direct_target
-from tpnorm.ops.gated_autograd import Gated, run_forward
+from tpnorm.ops.gated_autograd import apply_gated, run_forward
 
 
 def check_clamp(clamp: float | None) -> float | None:
@@ -53,7 +53,7 @@ def _gated(
     if torch.compiler.is_compiling():
         return deliver(run_forward(spec, inputs), out)
     if needs_grad:
-        return Gated.apply(*inputs, spec)
+        return apply_gated(*inputs, spec)
     return deliver(run_forward(spec, inputs, direct_target(out, inputs)), out)
 
 

@@ -8,15 +8,17 @@ from torch import Tensor
 
 from tpnorm.kernels.spec import GateSpec
 from tpnorm.ops import gated_torch
-from tpnorm.ops.backend import fill_absent, kernel_module, refuse_double_backward
+from tpnorm.ops.backend import fill_absent, kernel_module, quick_apply, refuse_double_backward
 
 _INPUTS = "Tensor gate, Tensor? up, Tensor? multiplier, Tensor? bias"
 _SPEC = "str activation, float? clamp, bool interleaved, bool triton"
 
 
 def _allocate(gate: Tensor, up: Tensor | None) -> Tensor:
-    width = gate.shape[-1] // 2 if up is None else gate.shape[-1]
-    return gate.new_empty((*gate.shape[:-1], width))
+    if up is not None and gate.is_contiguous():
+        return torch.empty_like(gate)  # the quickest way
+    *leading, width = gate.shape
+    return gate.new_empty([*leading, width // 2 if up is None else width])
 
 
 def _allocate_results(inputs: Sequence[Any], bias_grad: bool, with_output: bool) -> list[Any]:
@@ -78,6 +80,9 @@ class Gated(torch.autograd.Function):
         inputs = ctx.saved_tensors
         results = _backward(ctx.spec, upstream[0], inputs, ctx.needs_input_grad[3], False)
         return *_wanted(ctx, results), None
+
+
+apply_gated = quick_apply(Gated)
 
 
 @torch.library.custom_op("tpnorm::gated", mutates_args=(), schema=f"({_INPUTS}, {_SPEC}) -> Tensor")

@@ -7,7 +7,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from tpnorm.ops.backend import compute_dtype, kernel_module, refuse_double_backward
+from tpnorm.ops.backend import compute_dtype, kernel_module, quick_apply, refuse_double_backward
 
 
 def _rotated(x: Tensor, frequencies: Tensor | None, positions: Tensor | None, sign: int) -> Tensor:
@@ -129,3 +129,6 @@ class SplitHeads(torch.autograd.Function):
         join = torch.ops.tpnorm.join_heads if torch.compiler.is_compiling() else _join
         grad = join(list(upstream), frequencies, positions, *ctx.options)
         return grad, None, None, None, None, None
+
+
+split_heads = quick_apply(SplitHeads)

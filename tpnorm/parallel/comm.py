@@ -1,17 +1,36 @@
 """Collectives without autograd. Under torch.compile they become functional collectives."""
 
+import functools
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import AllgatherOptions, ReduceScatterOptions
 
 from tpnorm.parallel.group import Group
 
-# torch 2.13 renamed these two.
-_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
-_SCATTER = "reduce_scatter_single" if _GATHER == "all_gather_single" else "reduce_scatter_tensor"
 _functional = torch.ops._c10d_functional
+# The two collectives of every layer call the group directly: torch.distributed's wrappers take more
+# host time than the launch. torch 2.13 renamed the methods.
+_RENAMED = hasattr(dist.ProcessGroup, "all_gather_single")
+_GATHER = "all_gather_single" if _RENAMED else "_allgather_base"
+_SCATTER = "reduce_scatter_single" if _RENAMED else "_reduce_scatter_base"
+
+
+@functools.cache
+def _options(method: str, background: bool) -> Any:
+    options = AllgatherOptions() if method == _GATHER else ReduceScatterOptions()
+    options.asyncOp = background
+    return options
+
+
+def _start(method: str, out: Tensor, x: Tensor, group: Group, background: bool) -> Any:
+    if not x.numel():
+        return None
+    if x.is_complex():
+        out, x = torch.view_as_real(out), torch.view_as_real(x)
+    return getattr(group.process_group, method)(out, x, _options(method, background))
 
 
 class Pending:
@@ -37,9 +56,9 @@ def all_gather(x: Tensor, group: Group, dim: int = 0, background: bool = False) 
     if torch.compiler.is_compiling():
         out = _functional.all_gather_into_tensor(x, group.size, group.name)
     else:
-        out = x.new_empty((group.size * x.shape[0], *x.shape[1:]))
-        if x.numel():
-            work = getattr(dist, _GATHER)(out, x, group=group.process_group, async_op=background)
+        first, *rest = x.shape
+        out = x.new_empty([group.size * first, *rest])
+        work = _start(_GATHER, out, x, group, background)
     if dim and not x.shape[0]:
         return Pending(torch.cat([x] * group.size, dim))
     return Pending(out, work, group.size, dim)
@@ -54,9 +73,9 @@ def reduce_scatter(x: Tensor, group: Group, dim: int = 0, background: bool = Fal
     if torch.compiler.is_compiling():
         out = _functional.reduce_scatter_tensor(x, "sum", group.size, group.name)
     else:
-        out = x.new_empty((x.shape[0] // group.size, *x.shape[1:]))
-        if x.numel():
-            work = getattr(dist, _SCATTER)(out, x, group=group.process_group, async_op=background)
+        first, *rest = x.shape
+        out = x.new_empty([first // group.size, *rest])
+        work = _start(_SCATTER, out, x, group, background)
     return Pending(out, work, group.size)
 
 
