@@ -78,7 +78,9 @@ def gated(gate, up=None, multiplier=None, bias=None, *, activation, clamp=None, 
     if bias is not None:
         gate, up = gate + bias[: up.shape[-1]], up + bias[up.shape[-1] :]
     if clamp is not None:
-        gate, up = gate.clamp(max=clamp), up.clamp(-clamp, clamp)
+        # At the limit itself the gradient passes. That of torch.clamp depends on the version.
+        gate = torch.where(gate > clamp, clamp, gate)
+        up = torch.where(up.abs() > clamp, up.detach().sign() * clamp, up)
     if activation == "silu":
         out = F.silu(gate) * up
     else:

@@ -17,4 +17,5 @@ def as_a_user(monkeypatch, tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The flags of a run whose steps take milliseconds."""
+    pytest.importorskip("safetensors")
     return tiny_flags(save_tiny_model(tmp_path_factory.mktemp("model")))
