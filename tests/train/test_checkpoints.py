@@ -11,6 +11,7 @@ import pytest
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
+import tpnorm
 from tests.train.jobs import (
     FIXTURE,
     TEXT,
@@ -84,7 +85,8 @@ def test_conflicts_are_refused_by_name(tmp_path, saved):
 
 def test_inputs_may_move(tmp_path, saved):
     saved[saved.index(TEXT)] = shutil.copy(TEXT, tmp_path)
-    model = shutil.copytree(saved[1], tmp_path / "moved")
+    model = tmp_path / "resharded"
+    tpnorm.Llama.from_pretrained(saved[1]).save_pretrained(model, max_shard_bytes=5000)
     train(1, saved[-1], *saved, "--model", model, "--steps", 5)
     assert checkpoints(saved[-1])[-1] == "step-00000005"
 
@@ -166,3 +168,9 @@ def test_format_1_still_opens(tmp_path, ranks):
     got = train(ranks, out, *flags)
     assert column(got, "loss") == pytest.approx(record["losses"], abs=1e-4)
     assert not (out / "metrics.previous.jsonl").exists()
+
+
+def test_a_resume_keeps_as_many_checkpoints_as_before(tmp_path, tiny):
+    train(1, tmp_path, *tiny, "--steps", 3, "--save-every", 1, "--keep-checkpoints", 9)
+    train(1, tmp_path, *tiny, "--steps", 4)
+    assert len(checkpoints(tmp_path)) == 4

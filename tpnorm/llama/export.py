@@ -87,6 +87,13 @@ def _copy_companions(source: Path, new: Path) -> None:
         shutil.copyfile(source / name, new / name)
 
 
+def replaced_files(directory: Path, companions: bool) -> list[str]:
+    """What a save into `directory` would remove."""
+    ours = {CONFIG, WEIGHTS, INDEX, *(COMPANIONS if companions else ())}
+    shard = re.compile(r"model-\d+-of-\d+\.safetensors")
+    return [name for name in os.listdir(directory) if name in ours or shard.fullmatch(name)]
+
+
 def _swap(directory: Path, companions: bool) -> None:
     """Replace the old model's files with the new ones, or leave them as they were."""
     new, old = directory / _NEW, directory / _OLD
@@ -94,10 +101,7 @@ def _swap(directory: Path, companions: bool) -> None:
     for name in arriving:
         with open(new / name, "rb+") as file:
             os.fsync(file.fileno())
-    ours = {CONFIG, WEIGHTS, INDEX, *(COMPANIONS if companions else ())}
-    shard = re.compile(r"model-\d+-of-\d+\.safetensors")
-    leaving = [name for name in os.listdir(directory) if name in ours or shard.fullmatch(name)]
-    leaving.sort(key=lambda name: name != CONFIG)
+    leaving = sorted(replaced_files(directory, companions), key=lambda name: name != CONFIG)
     shutil.rmtree(old, ignore_errors=True)
     old.mkdir()
     moves = [(directory / name, old / name) for name in leaving]

@@ -74,7 +74,7 @@ def read_config(
         raise ValueError(f"{path}: {error}") from None
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     if (folder / WEIGHTS).is_file():  # transformers also takes this before an index
         return [folder / WEIGHTS]
     if not (folder / INDEX).is_file():
@@ -91,7 +91,7 @@ def _weight_files(folder: Path) -> list[Path]:
 def _open_tensors(folder: Path, stack: ExitStack) -> dict[str, Any]:
     """Every tensor in the folder, unread: slicing one reads that slice."""
     safetensors, tensors = files.require("safetensors"), {}
-    for path in _weight_files(folder):
+    for path in weight_files(folder):
         try:
             file = stack.enter_context(safetensors.safe_open(path, "pt"))
         except safetensors.SafetensorError as error:

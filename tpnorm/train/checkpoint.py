@@ -20,6 +20,7 @@ from tpnorm.train.world import RunError, gathered, together
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
+DEFAULT_KEEP = 2
 
 
 @dataclass
@@ -47,7 +48,7 @@ def _seal(manifest: dict[str, Any]) -> int:
 class Checkpoints:
     """The checkpoints under `out`. All ranks call `save` and `resume`."""
 
-    def __init__(self, out: Path, keep: int, settings: dict[str, Any]) -> None:
+    def __init__(self, out: Path, keep: int | None, settings: dict[str, Any]) -> None:
         self.root, self.keep, self.settings = out / "checkpoints", keep, settings
         self.rank = dist.get_rank()
 
@@ -60,7 +61,9 @@ class Checkpoints:
         for folder in self._folders(r"\.partial"):
             shutil.rmtree(folder, ignore_errors=True)
 
-    def save(self, progress: Progress, model: nn.Module, optimizer: torch.optim.Optimizer) -> Path:
+    def save(
+        self, progress: Progress, model: nn.Module, optimizer: torch.optim.Optimizer, prune: bool
+    ) -> Path:
         final = self.root / f"step-{progress.step:08d}"
         try:
             self._write(final, progress, model, optimizer)
@@ -69,8 +72,8 @@ class Checkpoints:
                 self._remove_leftovers()
             raise RunError(f"cannot save {final}: {error}. Earlier ones are kept") from error
         with together():
-            if self.rank == 0:
-                for old in self._folders()[: -self.keep]:
+            if self.rank == 0 and prune:
+                for old in self._folders()[: -(self.keep or DEFAULT_KEEP)]:
                     publish(old, old.with_suffix(".partial"))  # so that none is seen half removed
                 self._remove_leftovers()
         return final
@@ -97,7 +100,7 @@ class Checkpoints:
                 if unseen := [name for name in files if not (draft / name).exists()]:
                     raise ValueError(f"rank 0 cannot see {unseen[0]}: all nodes must share --out")
                 manifest = {"format_version": FORMAT_VERSION, "progress": asdict(progress)}
-                manifest.update(settings=self.settings, files=files)
+                manifest.update(settings=self.settings, files=files, keep=self.keep)
                 manifest["crc32"] = _seal(manifest)
                 write_whole(draft / MANIFEST, json.dumps(manifest, indent=1) + "\n")
                 publish(draft, final)
@@ -128,6 +131,7 @@ class Checkpoints:
                 read_tensors(folder, model, optimizer)
             except OSError as error:
                 raise OSError(f"cannot read {folder}: {error}") from error
+        self.keep = self.keep or manifest["keep"]
         progress = Progress(**manifest["progress"])
         for state in optimizer.state.values():
             state["step"].fill_(progress.updates)

@@ -56,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
         help="text files, JSON Lines and folders (the Python standard library's sources)",
     )  # fmt: skip
     add("--data-field", str, "text", "the field of each JSON Lines record")
-    add("--data-cache", Path, None, "the folder for tokenised data (~/.cache/tpnorm)")
+    add("--data-cache", _path, None, "the folder for tokenised data (~/.cache/tpnorm)")
     add("--seq-len", _ranged(int, 2), 128, "tokens a sequence")
     add("--eval-fraction", share, 0.01, "the share of the data that is held out")
     add("--eval-every", count, None, "steps between evaluations (only at the end)")
@@ -87,7 +87,7 @@ def _parser() -> argparse.ArgumentParser:
     group = parser.add_argument_group("output")
     add("--out", _path, None, "for metrics.jsonl and checkpoints")
     add("--save-every", count, None, "steps between checkpoints; also saves at the end")
-    add("--keep-checkpoints", count, 2, "how many of the newest to keep")
+    add("--keep-checkpoints", count, None, "how many of the newest to keep (as before, or 2)")
     group.add_argument("--tensorboard", action="store_true", help="also log to TensorBoard")
     add("--peak-tflops", _ranged(float, 1e-6), None, "of one device, for MFU (known GPUs' own)")
     return parser

@@ -3,6 +3,7 @@
 import math
 import time
 from argparse import Namespace
+from collections.abc import Callable
 from contextlib import closing, nullcontext
 from typing import Any
 
@@ -22,11 +23,14 @@ from tpnorm.train.build import build_model
 from tpnorm.train.checkpoint import Checkpoints, Progress
 from tpnorm.train.data import Corpus
 from tpnorm.train.optimizer import build_optimizer, learning_rate
+from tpnorm.train.output import EXPORT_MARK
 from tpnorm.train.report import Reporter
 from tpnorm.train.settings import check_ranks_agree, settings_of
 from tpnorm.train.source import Source
 from tpnorm.train.stop import StopRequest
 from tpnorm.train.world import RunError, shares_gpu, together
+
+_STUCK_STEPS = 3  # skipped in a row
 
 
 class Trainer:
@@ -69,19 +73,27 @@ class Trainer:
         """Train to the last step. Returns False if asked to stop before."""
         args, progress, reporter = self.args, self.progress, self.reporter
         saves_at_end = bool(args.save_every or progress.step)
-        losses = []
+        losses, skips = [], 0
         reporter.say(self.describe())
         with self.stop, closing(reporter):
             while progress.step < args.steps:
                 line = self.step()
                 last = progress.step == args.steps
                 if self.corpus.eval_samples and (last or _due(progress.step, args.eval_every)):
-                    line["eval_loss"] = self.evaluate()
+                    count = min(self.corpus.eval_samples, args.eval_batches * args.batch_size)
+                    line["eval_loss"] = self.evaluate(self.corpus.eval_batch, count)
                 stop, memory = self.highest(bool(self.stop), usage.peak_memory(self.device))
                 reporter.record({**line, "peak_memory_bytes": memory})
                 losses.append(line["loss"])
-                if _due(progress.step, args.save_every) or (last and saves_at_end) or stop:
-                    self.save()
+                # A run that has diverged must not push out the checkpoints from before.
+                sound = not line["skipped"]
+                skips = 0 if sound else skips + 1
+                if (
+                    (_due(progress.step, args.save_every) and sound)
+                    or (last and saves_at_end)
+                    or stop
+                ):
+                    self.save(prune=sound)
                 if stop:
                     kept = "the same command resumes" if args.out else "no --out to save under"
                     reporter.say(f"stopped after step {progress.step}: {kept}")
@@ -89,7 +101,7 @@ class Trainer:
         if losses:
             reporter.say(f"loss {losses[0]:.3f} -> {losses[-1]:.3f} in {len(losses)} steps")
         if args.export is not None:
-            self.export()
+            self.export(stuck=skips >= _STUCK_STEPS)
         return True
 
     def step(self) -> dict[str, Any]:
@@ -120,15 +132,14 @@ class Trainer:
         return {**line, "tokens_per_second": speed, "mfu": mfu}
 
     @torch.no_grad()
-    def evaluate(self) -> float:
-        """The mean loss of a held-out token, on the same samples at any size."""
+    def evaluate(self, read: Callable[[int, int], tuple[Tensor, Tensor]], end: int) -> float:
+        """The mean loss of a token in the first `end` samples, which are the same at any size."""
         args = self.args
         sums = torch.zeros(2, dtype=torch.float64, device=self.device)
-        end = min(self.corpus.eval_samples, args.eval_batches * args.batch_size)
         self.model.eval()
         with torch.compiler.set_stance("force_eager") if args.compile else nullcontext():
             for start in range(0, end, args.batch_size):
-                batch = self.corpus.eval_batch(start + self.replica * self.share, self.share)
+                batch = read(start + self.replica * self.share, self.share)
                 for ids, labels in self.micro_batches(*batch):
                     sums[0] += self.loss(ids, labels, 1)
                     sums[1] += self.count_targets(labels)
@@ -138,14 +149,22 @@ class Trainer:
         loss, targets = self.total(sums)
         return (loss / targets).item()
 
-    def save(self) -> None:
+    def save(self, prune: bool) -> None:
         if self.checkpoints is not None:
             with together():
                 self.reporter.flush()
-            self.checkpoints.save(self.progress, self.model, self.optimizer)
+            self.checkpoints.save(self.progress, self.model, self.optimizer, prune)
 
-    def export(self) -> None:
-        self.model.config = self.source.config  # without this run's dropout
+    def export(self, stuck: bool) -> None:
+        if stuck or not math.isfinite(self.evaluate(self.corpus.train_batch, self.args.batch_size)):
+            raise RunError(
+                f"nothing is exported to {self.args.export}: the loss or its gradient is no longer "
+                "finite, so the run has diverged"
+            )
+        self.model.config = self.source.exported_config()  # without this run's dropout
+        with together():
+            if dist.get_rank() == 0:
+                (self.args.export / EXPORT_MARK).touch()
         with together(), self.source.tokenizer_files() as folder:
             self.model.save_pretrained(self.args.export, tokenizer_from=folder)
         self.reporter.say(f"exported to {self.args.export}")

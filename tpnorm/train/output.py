@@ -11,9 +11,11 @@ from typing import IO
 
 import torch.distributed as dist
 
+from tpnorm.llama.export import replaced_files
+from tpnorm.train.source import PRESETS
 from tpnorm.train.world import together
 
-LOCK = ".lock"
+LOCK, EXPORT_MARK = ".lock", ".tpnorm-export"
 _PATIENCE = 30  # seconds, for a run that is just stopping
 
 
@@ -23,6 +25,19 @@ def _make_folder(flag: str, folder: Path) -> None:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise OSError(f"{flag} {folder} is no folder that can be written: {error}") from error
+
+
+def _check_export(args: Namespace) -> None:
+    """An export replaces only an earlier export."""
+    folder = args.export
+    if args.model not in PRESETS and folder.resolve() == Path(args.model).expanduser().resolve():
+        raise ValueError(f"--export {folder} would overwrite --model")
+    _make_folder("--export", folder)
+    if not (folder / EXPORT_MARK).exists() and (names := replaced_files(folder, True)):
+        raise ValueError(
+            f"--export {folder} holds {', '.join(sorted(names))}, which no run has exported: "
+            "move them away, or name another folder"
+        )
 
 
 def _lock(file: IO[str], out: Path, patience: float) -> None:
@@ -45,9 +60,7 @@ def claimed(args: Namespace) -> Iterator[None]:
     with ExitStack() as stack:
         with together():
             if args.export is not None and dist.get_rank() == 0:
-                if args.export.resolve() == Path(args.model).expanduser().resolve():
-                    raise ValueError(f"--export {args.export} would overwrite --model")
-                _make_folder("--export", args.export)
+                _check_export(args)
             if args.out is not None and dist.get_rank() == 0:
                 _make_folder("--out", args.out)
                 file = stack.enter_context((args.out / LOCK).open("a"))

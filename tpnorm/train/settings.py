@@ -16,7 +16,7 @@ _FLAGS = (
 _FINGERPRINTS = {
     "model": "--model has other weights",
     "tokenizer": "--tokenizer, or the model's own, is another",
-    "data": "--data gives other samples",
+    "data": "--data gives other samples (without --data, each Python version has its own)",
 }
 
 

@@ -1,16 +1,24 @@
 """What `--model` and `--tokenizer` name."""
 
 import hashlib
+import json
+import shutil
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tpnorm.llama import pretrained
+import numpy as np
+
+from tpnorm.llama import files, pretrained
 from tpnorm.llama.config import LlamaConfig
+from tpnorm.llama.families import to_hugging_face
 from tpnorm.train.data import load_tokenizer
+
+_PROBE = "It's  the cafe\u0301's 12345th line,\n\n  isn't it?"
 
 
 def _llama3(hidden: int, ffn: int, layers: int, heads: int, **more: Any) -> LlamaConfig:
@@ -39,15 +47,18 @@ PRESETS = {
 
 
 def _weights_fingerprint(folder: Path) -> str:
-    """Tells two models of one shape apart from samples of their files, wherever they lie."""
-    digest = hashlib.sha256()
-    for path in sorted(folder.glob("model*.safetensors")):
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for part in range(16):
-                file.seek(size * part // 16)
-                digest.update(file.read(2**16))
-    return digest.hexdigest()[:16]
+    """Of every vector and each matrix's first row, so it does not depend on the files' layout."""
+    safetensors, samples = files.require("safetensors"), {}
+    for path in pretrained.weight_files(folder):
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                for name in file.keys():  # noqa: SIM118
+                    stored = file.get_slice(name)
+                    sample = stored[:1] if len(stored.get_shape()) > 1 else file.get_tensor(name)
+                    samples[name] = sample.float().numpy().tobytes()
+        except (OSError, safetensors.SafetensorError) as error:
+            raise ValueError(f"cannot read --model's weights from {path}: {error}") from error
+    return hashlib.sha256(b"".join(samples[name] for name in sorted(samples))).hexdigest()[:16]
 
 
 def _find(flag: str, name: str, keywords: Iterable[str], weights: bool) -> Path:
@@ -76,6 +87,34 @@ class Source:
             raise ValueError(
                 f"the tokenizer has {self.tokenizer.vocab_size} tokens, but --model {args.model} "
                 f"has vocab_size={self.config.vocab_size}"
+            )
+        self._own_tokenizer = self.folder is not None and self.tokenizer_folder == self.folder
+        if args.export is not None and self.folder is not None and not self._own_tokenizer:
+            self._check_exported_tokenizer()
+
+    def exported_config(self) -> LlamaConfig:
+        """With the tokens that begin and end a document in this run."""
+        if self._own_tokenizer:
+            return self.config
+        prefix, suffix = self.tokenizer.prefix, self.tokenizer.suffix
+        bos, eos = prefix[0] if prefix else None, suffix[-1] if suffix else None
+        return replace(self.config, bos_token_id=bos, eos_token_id=eos)
+
+    def _check_exported_tokenizer(self) -> None:
+        """For some model types, transformers imposes a tokenizer class of its own on the files."""
+        with self.tokenizer_files() as source, tempfile.TemporaryDirectory() as folder:
+            for name in files.COMPANIONS:
+                if (source / name).is_file():
+                    shutil.copyfile(source / name, Path(folder, name))
+            fields = to_hugging_face(self.config)
+            Path(folder, files.CONFIG).write_text(json.dumps(fields))
+            reader = files.require("transformers").AutoTokenizer
+            loaded = reader.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        got = loaded.encode(_PROBE, add_special_tokens=False)
+        if got != np.asarray(self.tokenizer.encode_batch([_PROBE])[0]).tolist():
+            raise ValueError(
+                f"--export cannot keep this --tokenizer: beside a {fields['model_type']} model, "
+                "transformers would read its files as another one. Use the model's own"
             )
 
     def _find_tokenizer(self, name: str | None) -> Path | None:

@@ -12,6 +12,7 @@ from tpnorm.train.data.reader import JSON_LINES
 # folders while a run goes on, and must not change its corpus.
 _PROSE = {".txt", ".text", ".md", ".markdown", ".rst", ".tex"}
 _CODE = {".py", ".c", ".h", ".cc", ".cpp", ".hpp", ".cu", ".go", ".java", ".js", ".rs", ".ts"}
+_RUN_LOGS = ("metrics.jsonl", "metrics.previous.jsonl")
 _TAKEN = _PROSE | _CODE | JSON_LINES
 
 
@@ -56,7 +57,7 @@ def _walk(folder: Path, skipped: list[Path], seen: set[Path]) -> Iterator[Path]:
                 skipped.append(path)
             else:
                 yield from _walk(path, skipped, seen)
-        elif path.suffix.lower() in _TAKEN and path.name != "metrics.jsonl":
+        elif path.suffix.lower() in _TAKEN and path.name not in _RUN_LOGS:
             yield path
         else:
             skipped.append(path)
