@@ -61,7 +61,7 @@ def test_smollm2_matches_transformers(world, smollm2):
 
 @pytest.mark.ranks(2)
 def test_a_rank_reads_only_its_slices(tiny):
-    read, open_tensors = {}, pretrained._open_tensors
+    read, open_tensors = {}, pretrained.open_tensors
 
     class Counted:
         def __init__(self, name, source):
@@ -75,7 +75,7 @@ def test_a_rank_reads_only_its_slices(tiny):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
             pretrained,
-            "_open_tensors",
+            "open_tensors",
             lambda *args: {name: Counted(name, s) for name, s in open_tensors(*args).items()},
         )
         model = Llama.from_pretrained(tiny / "qwen2", tp_group=tp_group("group"), device=DEVICE)

@@ -79,7 +79,7 @@ def _write_shard(path: Path, tensors: dict[str, Tensor]) -> None:
         shutil.copymode(path.with_name(CONFIG), path)
 
 
-def _copy_companions(source: Path, new: Path) -> None:
+def copy_companions(source: Path, new: Path) -> None:
     found = [name for name in COMPANIONS if (source / name).is_file()]
     if not any(name.startswith(("tokenizer", "vocab")) for name in found):
         raise FileNotFoundError(f"tokenizer_from is {source}, which has no tokenizer files")
@@ -146,7 +146,7 @@ def save(
                     size = {"total_size": sum(_bytes(entry, dtype) for entry in entries)}
                     _write_json(new / INDEX, {"metadata": size, "weight_map": where})
                 if tokenizer_from is not None:
-                    _copy_companions(resolve(tokenizer_from, weights=False), new)
+                    copy_companions(resolve(tokenizer_from, weights=False), new)
 
         for file, shard in shards.items():
             tensors: dict[str, Tensor] = {}

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 
 from tpnorm.parallel.state import Entry, entries
 
@@ -80,9 +79,6 @@ def parts(entry: Entry) -> dict[str, tuple[int, ...]]:
 
 def stored_entries(model: nn.Module) -> list[Entry]:
     """The parameters that the optimizer updates, and not the copies that FSDP2 has gathered."""
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
     found = list(entries(model))
     for entry in found:
         if entry.tensor.is_meta:

@@ -74,7 +74,7 @@ def read_config(
         raise ValueError(f"{path}: {error}") from None
 
 
-def weight_files(folder: Path) -> list[Path]:
+def _weight_files(folder: Path) -> list[Path]:
     if (folder / WEIGHTS).is_file():  # transformers also takes this before an index
         return [folder / WEIGHTS]
     if not (folder / INDEX).is_file():
@@ -88,10 +88,10 @@ def weight_files(folder: Path) -> list[Path]:
     return paths
 
 
-def _open_tensors(folder: Path, stack: ExitStack) -> dict[str, Any]:
+def open_tensors(folder: Path, stack: ExitStack) -> dict[str, Any]:
     """Every tensor in the folder, unread: slicing one reads that slice."""
     safetensors, tensors = files.require("safetensors"), {}
-    for path in weight_files(folder):
+    for path in _weight_files(folder):
         try:
             file = stack.enter_context(safetensors.safe_open(path, "pt"))
         except safetensors.SafetensorError as error:
@@ -162,7 +162,7 @@ def load_weights(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     folder, targets, peers = Path(folder), files.stored_entries(model), Peers.of(model)
     with ExitStack() as stack:
         with peers.agreeing():
-            tensors = _open_tensors(folder, stack)
+            tensors = open_tensors(folder, stack)
             shapes = {name: shape for e in targets for name, shape in files.parts(e).items()}
             if HEAD not in shapes and HEAD in tensors and EMBEDDING not in tensors:
                 tensors[EMBEDDING] = tensors.pop(HEAD)  # tied, and saved under its other name

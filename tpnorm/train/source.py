@@ -2,11 +2,10 @@
 
 import hashlib
 import json
-import shutil
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ import numpy as np
 
 from tpnorm.llama import files, pretrained
 from tpnorm.llama.config import LlamaConfig
+from tpnorm.llama.export import copy_companions
 from tpnorm.llama.families import to_hugging_face
 from tpnorm.train.data import load_tokenizer
 
@@ -48,17 +48,12 @@ PRESETS = {
 
 def _weights_fingerprint(folder: Path) -> str:
     """Of every vector and each matrix's first row, so it does not depend on the files' layout."""
-    safetensors, samples = files.require("safetensors"), {}
-    for path in pretrained.weight_files(folder):
-        try:
-            with safetensors.safe_open(path, "pt") as file:
-                for name in file.keys():  # noqa: SIM118
-                    stored = file.get_slice(name)
-                    sample = stored[:1] if len(stored.get_shape()) > 1 else file.get_tensor(name)
-                    samples[name] = sample.float().numpy().tobytes()
-        except (OSError, safetensors.SafetensorError) as error:
-            raise ValueError(f"cannot read --model's weights from {path}: {error}") from error
-    return hashlib.sha256(b"".join(samples[name] for name in sorted(samples))).hexdigest()[:16]
+    digest = hashlib.sha256()
+    with ExitStack() as stack:
+        for _, stored in sorted(pretrained.open_tensors(folder, stack).items()):
+            sample = stored[:1] if len(stored.get_shape()) > 1 else stored[...]
+            digest.update(sample.float().numpy().tobytes())
+    return digest.hexdigest()[:16]
 
 
 def _find(flag: str, name: str, keywords: Iterable[str], weights: bool) -> Path:
@@ -103,9 +98,7 @@ class Source:
     def _check_exported_tokenizer(self) -> None:
         """For some model types, transformers imposes a tokenizer class of its own on the files."""
         with self.tokenizer_files() as source, tempfile.TemporaryDirectory() as folder:
-            for name in files.COMPANIONS:
-                if (source / name).is_file():
-                    shutil.copyfile(source / name, Path(folder, name))
+            copy_companions(source, Path(folder))
             fields = to_hugging_face(self.config)
             Path(folder, files.CONFIG).write_text(json.dumps(fields))
             reader = files.require("transformers").AutoTokenizer
