@@ -62,6 +62,9 @@ def main() -> None:
     tpnorm.testing.assert_gradient_parity(build, torch.randn(LENGTH, BATCH, HIDDEN, device=device))
     if dist.get_rank() == 0:
         print(f"Outputs and gradients match one process: tp={dist.get_world_size()}, {device.type}")
+    if device.type == "cpu":
+        # gloo's threads free the last collective's tensors, and abort if Python has begun to exit.
+        dist.barrier()
     dist.destroy_process_group()
 
 

@@ -48,6 +48,9 @@ def joined(timeout: float, use_gpu: bool) -> Iterator[torch.device]:
     )
     yield device
     # Not after an error: the other ranks may be inside a collective, and this would wait for them.
+    if not use_gpu:
+        # gloo's threads free the last collective's tensors, and abort if Python has begun to exit.
+        dist.barrier()
     dist.destroy_process_group()
 
 
