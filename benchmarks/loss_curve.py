@@ -16,7 +16,8 @@ import torch
 from benchmarks.report import Record, environment, progress, write_json
 from tpnorm import Llama, LlamaConfig
 from tpnorm.train import main as train
-from tpnorm.train.data import Corpus, load_tokenizer
+from tpnorm.train.data.corpus import Corpus
+from tpnorm.train.data.tokenizer import load_tokenizer
 from tpnorm.train.flags import parse_arguments
 from tpnorm.train.optimizer import learning_rate
 

@@ -11,8 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from tpnorm.train.data import Corpus, cache, load_tokenizer, reader
-from tpnorm.train.data.corpus import shuffled
+from tpnorm.train.data import cache, reader
+from tpnorm.train.data.corpus import Corpus, shuffled
+from tpnorm.train.data.tokenizer import load_tokenizer
 
 TEXT = "  Héllo, 世界 🙂\n\n  two\u2028lines\nend\n"
 RECORDS = "".join(json.dumps({"id": 1, "text": t}, ensure_ascii=False) + "\n" for t in (TEXT, "b"))

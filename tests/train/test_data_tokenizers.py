@@ -5,7 +5,9 @@ import random
 
 import pytest
 
-from tpnorm.train.data import Corpus, load_tokenizer, reader, splice
+from tpnorm.train.data import reader, splice
+from tpnorm.train.data.corpus import Corpus
+from tpnorm.train.data.tokenizer import load_tokenizer
 
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")

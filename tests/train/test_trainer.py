@@ -22,7 +22,8 @@ from tests.train.jobs import (
 )
 from tpnorm.parallel.parameters import unwrap
 from tpnorm.train import loop, usage
-from tpnorm.train.data import Corpus, load_tokenizer
+from tpnorm.train.data.corpus import Corpus
+from tpnorm.train.data.tokenizer import load_tokenizer
 from tpnorm.train.flags import parse_arguments
 from tpnorm.train.optimizer import learning_rate
 from tpnorm.train.source import PRESETS

@@ -21,7 +21,7 @@ from tpnorm.parallel.clipping import clip_grad_norm_
 from tpnorm.train import usage
 from tpnorm.train.build import build_model
 from tpnorm.train.checkpoint import Checkpoints, Progress
-from tpnorm.train.data import Corpus
+from tpnorm.train.data.corpus import Corpus
 from tpnorm.train.optimizer import build_optimizer, learning_rate
 from tpnorm.train.output import EXPORT_MARK
 from tpnorm.train.report import Reporter

@@ -5,7 +5,7 @@ from argparse import Namespace
 from dataclasses import asdict
 from typing import Any
 
-from tpnorm.train.data import Corpus
+from tpnorm.train.data.corpus import Corpus
 from tpnorm.train.source import Source
 from tpnorm.train.world import RunError, gathered
 

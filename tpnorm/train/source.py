@@ -16,7 +16,7 @@ from tpnorm.llama import files, pretrained
 from tpnorm.llama.config import LlamaConfig
 from tpnorm.llama.export import copy_companions
 from tpnorm.llama.families import to_hugging_face
-from tpnorm.train.data import load_tokenizer
+from tpnorm.train.data.tokenizer import load_tokenizer
 
 _PROBE = "It's  the cafe\u0301's 12345th line,\n\n  isn't it?"
 
