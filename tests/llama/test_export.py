@@ -11,7 +11,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from tests.llama.peers import SIZES, TINY, assert_same_weights, batch, contents, load_peer
 from tests.parity import DEVICE, KINDS, assert_same, grid, randomise, tp_group
 from tpnorm import Llama, LlamaConfig
-from tpnorm.llama.pretrained import load_weights, read_config
+from tpnorm.llama.pretrained import read_config
 
 safetensors = pytest.importorskip("safetensors.torch")
 
@@ -64,14 +64,16 @@ def test_saved_at_one_size_and_loaded_at_another(kind, tiny, tmp_path):
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize(("kind", "dp"), [("mesh", 2), ("group", 2), ("none", 4)])
 def test_under_fsdp2(kind, dp, tiny, tmp_path):
-    for name in ("llama2", "qwen3"):
-        model = Llama(read_config(tiny / name), tp_group=tp_group(kind, dp), device="meta")
-        with pytest.raises(ValueError, match="to_empty"):
-            load_weights(model, tiny / name)
+    def shard(model):
+        with pytest.raises(ValueError, match="meta device"):
+            model.save_pretrained(tmp_path)
         model.layers[0] = checkpoint_wrapper(model.layers[0])
         for unit in (*model.layers, model):
             fully_shard(unit, mesh=grid(dp)["dp"], mp_policy=MixedPrecisionPolicy(torch.bfloat16))
-        load_weights(model.to_empty(device=DEVICE), tiny / name)
+
+    for name in ("llama2", "qwen3"):
+        place = {"tp_group": tp_group(kind, dp), "device": DEVICE}
+        model = Llama.from_pretrained(tiny / name, prepare=shard, **place)
         with torch.no_grad():
             model(batch(37, DEVICE)[0])  # leaves the root's weights gathered, in bfloat16
         model.save_pretrained(tmp_path / name)

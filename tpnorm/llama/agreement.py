@@ -24,14 +24,14 @@ class Peers:
         self.gpu = device.index if device.type == "cuda" and device.index is not None else -1
 
     @classmethod
-    def of(cls, model: nn.Module) -> "Peers":
+    def of(cls, model: nn.Module, device: torch.device | None = None) -> "Peers":
         """The model's tensor-parallel group, and the mesh that FSDP2 has spread it over."""
         groups, parts = [], list(entries(model))
         for entry in parts:
             groups.append(entry.group.process_group)
             if isinstance(entry.tensor, DTensor):
                 groups += entry.tensor.device_mesh.get_all_groups()
-        return cls(list(dict.fromkeys(groups)), parts[0].tensor.device)
+        return cls(list(dict.fromkeys(groups)), device or parts[0].tensor.device)
 
     @contextmanager
     def agreeing(self) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """Llama, from tpnorm's layers."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -146,15 +146,17 @@ class Llama(ParallelModule):
         dtype: torch.dtype | None = None,
         revision: str | None = None,
         overrides: Mapping[str, Any] | None = None,
+        prepare: Callable[[Self], object] | None = None,
         **options: Any,
     ) -> Self:
         """A Llama, Mistral, Qwen2 or Qwen3 from the hub or a folder. All ranks must call it.
 
         `dtype` is torch's default unless given, whatever the files hold. `overrides` replaces
-        fields of the config, and `options` go to the constructor.
+        fields of the config, and `options` go to the constructor. `prepare` gets the model while
+        it is on the meta device: shard it there with FSDP2, and a rank never holds more than that.
         """
         return pretrained.build(
-            cls, name_or_dir, revision, overrides, tp_group, device, dtype=dtype, **options
+            cls, name_or_dir, revision, overrides, prepare, tp_group, device, dtype=dtype, **options
         )
 
     def save_pretrained(

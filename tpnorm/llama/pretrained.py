@@ -187,17 +187,23 @@ def build(
     name_or_dir: str | os.PathLike[str],
     revision: str | None,
     overrides: Mapping[str, Any] | None,
+    prepare: Callable[[Model], object] | None,
     tp_group: TPGroup,
     device: Device,
     **options: Any,
 ) -> Model:
     """See `Llama.from_pretrained`."""
     group = as_group(tp_group)
+    if prepare is not None and not callable(prepare):
+        raise TypeError(f"prepare must be a function of the model, got {type(prepare).__name__}")
     if device is None:
         device = torch.get_default_device() if group.mesh is None else group.mesh.device_type
     device = torch.device(device)
     if device.type == "meta":
-        raise ValueError("device must be able to hold the weights, and meta cannot")
+        raise ValueError(
+            "device must be able to hold the weights, and meta cannot: to shard the model before "
+            "it is filled, pass a function as `prepare`"
+        )
     if group.mesh is not None and device.type != group.mesh.device_type:
         raise ValueError(
             f"device is {device}, but tp_group is a mesh of {group.mesh.device_type} devices"
@@ -207,6 +213,9 @@ def build(
         config = read_config(resolve(name_or_dir, revision=revision, weights=False), overrides)
         model = constructor(config, tp_group=group, device="meta", **options)
         folder = resolve(name_or_dir, revision=revision)
+    if prepare is not None:
+        prepare(model)  # it may hold collectives
+    with Peers.of(model, device).agreeing():
         model.to_empty(device=device)
     load_weights(model, folder)
     return model
