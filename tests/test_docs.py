@@ -1,19 +1,91 @@
-"""The Python samples in the README and the docs run."""
+"""The samples in the README and the docs run, and their commands, flags and links are real."""
 
+import contextlib
 import re
+import shlex
 from pathlib import Path
 
 import pytest
 
+from tests.train.jobs import save_tiny_model
+from tpnorm.train import flags
+from tpnorm.train.data.tokenizer import load_tokenizer
+
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+UNDER_TORCHRUN = ("parallelism.md", "huggingface.md")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/migrating.md"])
-def test_samples_run(page, monkeypatch):
+def _blocks(page, languages):
+    return re.findall(rf"^```(?:{languages})\n(.*?)^```", page.read_text(), re.DOTALL | re.M)
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        pytest.param(sample, id=f"{page.stem}{index}")
+        for page in PAGES
+        for index, sample in enumerate(_blocks(page, "python|py"))
+        if page.name not in UNDER_TORCHRUN
+    ],
+)
+def test_sample_runs(sample, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "0")
-    if page == "docs/migrating.md":
-        pytest.importorskip("transformers")
-    samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert samples
-    for sample in samples:
-        exec(sample, {"__name__": "sample"})
+    for peer in re.findall(r"^(?:import|from) (transformers|megatron)\b", sample, re.M):
+        pytest.importorskip(peer)
+    exec(sample, {"__name__": "sample"})
+
+
+def _run_page(name):
+    samples = _blocks(ROOT / "docs" / name, "python|py")
+    namespace = {"__name__": "sample"}
+    exec("\n".join(samples), namespace)
+    return namespace
+
+
+@pytest.mark.ranks(3)
+def test_the_dtensor_sample_runs():
+    assert _run_page("parallelism.md")["block"].norm.weight.grad.placements[0].is_replicate()
+
+
+@pytest.fixture
+def beside_a_tiny_model(tmp_path):
+    """A folder comes before the hub's model of the same name."""
+    pytest.importorskip("safetensors")
+    folder = tmp_path / "HuggingFaceTB/SmolLM2-135M"
+    save_tiny_model(folder, hidden_size=36, num_attention_heads=9, num_key_value_heads=3)
+    load_tokenizer(None).save(folder)
+    return tmp_path
+
+
+@pytest.mark.ranks(3)
+def test_the_hugging_face_samples_run(beside_a_tiny_model):
+    with contextlib.chdir(beside_a_tiny_model):
+        _run_page("huggingface.md")
+        assert Path("tuned/model.safetensors").exists() and Path("tuned/tokenizer.json").exists()
+
+
+def test_the_trainer_takes_every_command(monkeypatch):
+    trainer = r"(?:tpnorm\.train|train_llama\.py|(?:train|multi_node|slurm)\.sh) +(--.*)"
+    text = "".join(block for page in PAGES for block in _blocks(page, "sh|bash"))
+    commands = re.findall(trainer, text.replace("\\\n", " "))
+    assert len(commands) >= 5
+    for command in commands:
+        words = shlex.split(command, comments=True)
+        monkeypatch.setenv("WORLD_SIZE", words[words.index("--tp") + 1] if "--tp" in words else "1")
+        flags.parse_arguments(words)
+
+
+def test_the_table_of_flags_is_the_parsers():
+    listed = re.findall(r"^\| `(--[\w-]+)", (ROOT / "docs/training.md").read_text(), re.M)
+    assert sorted(listed) == sorted(re.findall(r"\[(--[\w-]+)", flags._parser().format_usage()))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]

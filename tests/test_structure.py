@@ -1,9 +1,14 @@
 """Imports point one way, and public names are documented."""
 
 import ast
+import inspect
 import re
+import typing
+from importlib import import_module
 from importlib.util import resolve_name
 from pathlib import Path
+
+import torch
 
 ROOT = Path(__file__).parents[1]
 ORDER = ["kernels", "ops", "parallel", "layers", "llama", "train", "compat", "testing", "__init__"]
@@ -44,15 +49,49 @@ def test_imports_follow_the_order_of_the_layout():
     assert not wrong
 
 
-def test_every_public_name_is_documented():
-    text = "\n".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    code = re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL)
-    documented = set(re.findall(r"\w+", " ".join(code)))
-    public = [
-        (str(path), name)
-        for path, node in _nodes()
-        if isinstance(node, ast.Assign | ast.AnnAssign) and ast.unparse(node).startswith("__all__")
-        for name in ast.literal_eval(node.value)
-    ]
-    assert ("tpnorm/__init__.py", "rms_norm") in public
-    assert not [entry for entry in public if entry[1] not in documented]
+def _public():
+    """Each name in an `__all__`, with its module."""
+    for path, node in _nodes():
+        if isinstance(node, ast.Assign | ast.AnnAssign) and ast.unparse(node).startswith("__all__"):
+            module = ".".join(path.with_suffix("").parts).removesuffix(".__init__")
+            yield from ((module, name) for name in ast.literal_eval(node.value))
+
+
+def _arguments(value):
+    """Of a function, or of a class's constructors and public methods."""
+    functions = [value]
+    if inspect.isclass(value):
+        own = [kind for kind in value.__mro__ if kind.__module__.startswith("tpnorm")]
+        names = {name for kind in own for name in vars(kind) if not name.startswith("_")}
+        functions += [getattr(value, name) for name in names - set(dir(torch.nn.Module))]
+        functions += [value.forward] if hasattr(value, "forward") else []
+    for function in filter(callable, functions):
+        for parameter in inspect.signature(function).parameters.values():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                for options in typing.get_args(parameter.annotation):  # Unpack[a TypedDict]
+                    yield from options.__annotations__
+            elif not parameter.name.startswith("_") and parameter.name != "self":
+                yield parameter.name
+
+
+def _code_in_docs():
+    text = "\n".join(page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
+    return "\n".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))
+
+
+def test_every_public_name_and_argument_is_documented():
+    documented, public = set(re.findall(r"\w+", _code_in_docs())), list(_public())
+    assert ("tpnorm", "rms_norm") in public
+    missing = [f"{module}.{name}" for module, name in public if name not in documented]
+    for module, name in public:
+        if ".compat" not in module and name != "LlamaConfig":  # these have their peers' arguments
+            arguments = set(_arguments(getattr(import_module(module), name)))
+            missing += [f"{name}({argument})" for argument in arguments - documented]
+    assert not missing
+
+
+def test_docs_and_examples_import_only_public_names():
+    text = "\n".join([_code_in_docs(), *(p.read_text() for p in ROOT.glob("examples/*.py"))])
+    imports = re.findall(r"^from (tpnorm[\w.]*) import (.*)", text, re.M)
+    used = {(module, name) for module, names in imports for name in names.split(", ")}
+    assert used and not used - set(_public())
