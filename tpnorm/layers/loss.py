@@ -19,6 +19,7 @@ from tpnorm.parallel import comm, debug
 from tpnorm.parallel.group import Group, TPGroup, as_group, chunk_range
 from tpnorm.parallel.parameters import as_gradient, describe, operand, unwrap
 
+IGNORE_INDEX = -100
 _CHUNK_LOGITS = 2**28
 
 
@@ -167,7 +168,7 @@ def linear_cross_entropy(
     sequence_parallel: bool = True,
     seq_dim: int = 0,
     vocab_size: int | None = None,
-    ignore_index: int = -100,
+    ignore_index: int = IGNORE_INDEX,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
     reduction: Literal["mean", "sum"] = "mean",

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import FSDPModule
 from tpnorm.layers.attention import ParallelAttention, group_sizes
 from tpnorm.layers.base import Device, ParallelModule
 from tpnorm.layers.embedding import VocabParallelEmbedding
-from tpnorm.layers.loss import linear_cross_entropy
+from tpnorm.layers.loss import IGNORE_INDEX, linear_cross_entropy
 from tpnorm.layers.masks import TokenLayout, check_tokens, layer_layouts
 from tpnorm.layers.mlp import SwiGLUMLP
 from tpnorm.layers.norm import AddRMSNorm
@@ -26,8 +26,6 @@ from tpnorm.parallel import debug
 from tpnorm.parallel.collectives import collective, copy_to_group, gather_sequence, pad_end
 from tpnorm.parallel.group import TPGroup
 from tpnorm.parallel.parameters import to_local
-
-IGNORE_INDEX = -100
 
 
 class LlamaOutput(NamedTuple):

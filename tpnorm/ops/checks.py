@@ -9,11 +9,11 @@ from torch import Tensor
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 ROW_LIMIT = 2**62
 _KERNEL_DTYPES = frozenset(FLOAT_DTYPES[:3])
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def check_tensor(name: str, value: object) -> None:
-    if type(value) in _PLAIN:
+    if type(value) in PLAIN:
         return
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
@@ -40,7 +40,7 @@ def check_input(name: str, x: Tensor) -> torch.Size:
 
 def check_operand(name: str, value: Tensor, shape: Sequence[int], x: Tensor) -> None:
     """A floating-point tensor of `shape` that can be computed on together with `x`."""
-    if type(value) not in _PLAIN:
+    if type(value) not in PLAIN:
         check_tensor(name, value)
     if value.dtype not in _KERNEL_DTYPES:
         check_result_dtype(name, value.dtype, x)

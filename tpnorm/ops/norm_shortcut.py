@@ -13,11 +13,11 @@ from torch import Tensor
 
 from tpnorm.kernels.spec import NormSpec
 from tpnorm.ops.backend import kernel_module
+from tpnorm.ops.checks import PLAIN
 from tpnorm.ops.dropout import step_generator
 from tpnorm.ops.norm_autograd import empty_like, gradients
 
 _MOST_KNOWN = 1024
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 class Shortcut:
@@ -36,14 +36,14 @@ _known: dict[Any, Shortcut] = {}
 def signature(options: tuple[Any, ...], *tensors: Any) -> Any:
     """A key for `find`, or None if the call cannot take a shortcut."""
     x = tensors[0]
-    if type(x) not in _PLAIN or not x.is_cuda or not torch.is_grad_enabled():
+    if type(x) not in PLAIN or not x.is_cuda or not torch.is_grad_enabled():
         return None
     device = torch._C._cuda_getDevice()
     key = [options, device]
     for t in tensors:
         if t is None:
             key.append(None)
-        elif type(t) in _PLAIN and t.get_device() == device and t.is_contiguous():
+        elif type(t) in PLAIN and t.get_device() == device and t.is_contiguous():
             if t.data_ptr() & 15:
                 return None
             key += t.shape, t.dtype

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule
 
-from tpnorm.llama.model import IGNORE_INDEX
+from tpnorm.layers.loss import IGNORE_INDEX
 from tpnorm.llama.pretrained import load_weights
 from tpnorm.ops.backend import uses_triton
 from tpnorm.parallel.clipping import clip_grad_norm_

@@ -8,11 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tpnorm.layers.loss import IGNORE_INDEX
 from tpnorm.train.data.cache import cached_tokens
 from tpnorm.train.data.files import find_files
 from tpnorm.train.data.tokenizer import Tokenizer
-
-IGNORED = -100
 
 
 def shuffled(index: int, size: int, key: str) -> int:
@@ -79,7 +78,7 @@ class Corpus:
         return self._batch(tokens, range(start, start + count))
 
     def _batch(self, tokens: np.ndarray, windows: Sequence[int]) -> tuple[Tensor, Tensor]:
-        labels = np.full((len(windows), self.seq_len), IGNORED, np.int64)
+        labels = np.full((len(windows), self.seq_len), IGNORE_INDEX, np.int64)
         for row, window in zip(labels, windows, strict=True):
             ids = tokens[window * self.seq_len : (window + 1) * self.seq_len]
             row[: len(ids)] = ids
