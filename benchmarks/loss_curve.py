@@ -17,7 +17,7 @@ from benchmarks.report import Record, environment, progress, write_json
 from tpnorm import Llama, LlamaConfig
 from tpnorm.train import main as train
 from tpnorm.train.data.corpus import Corpus
-from tpnorm.train.data.tokenizer import load_tokenizer
+from tpnorm.train.data.tokenizer import ByteTokenizer, load_tokenizer
 from tpnorm.train.flags import parse_arguments
 from tpnorm.train.optimizer import learning_rate
 
@@ -31,7 +31,7 @@ def save_model(folder: Path, width: int) -> None:
     )  # fmt: skip
     torch.manual_seed(0)
     Llama(config).save_pretrained(folder)
-    load_tokenizer(None).save(folder)
+    ByteTokenizer.save(folder)
 
 
 def tpnorm_losses(flags: list[str], out: Path) -> list[float]:

@@ -24,6 +24,7 @@ from tests.train.jobs import (
     save_tiny_model,
     train,
 )
+from tpnorm.train.data.tokenizer import ByteTokenizer
 
 pytestmark = pytest.mark.usefixtures("as_a_user")
 
@@ -89,6 +90,16 @@ def test_inputs_may_move(tmp_path, saved):
     tpnorm.Llama.from_pretrained(saved[1]).save_pretrained(model, max_shard_bytes=5000)
     train(1, saved[-1], *saved, "--model", model, "--steps", 5)
     assert checkpoints(saved[-1])[-1] == "step-00000005"
+
+
+def test_a_tokenizer_counts_only_by_its_tokens(saved, monkeypatch):
+    """Another release of transformers describes the same tokenizer in other words."""
+    upgraded = ByteTokenizer()
+    upgraded.fingerprint = "upgraded"
+    monkeypatch.setattr("tpnorm.train.source.load_tokenizer", lambda _: upgraded)
+    assert len(train(1, saved[-1], *saved, "--steps", 5)) == 5
+    upgraded.fingerprint, upgraded.suffix = "another", [1]
+    assert "--tokenizer, or the model's own, is another" in refusal(*saved, "--steps", 6)
 
 
 def _flip(path):

@@ -1,10 +1,15 @@
 """What `--export` writes, and what it must leave alone."""
 
 import json
+import math
+import shutil
+import sys
 
 import pytest
+import torch
 
 from tests.train.jobs import TEXT, checkpoints, refusal, save_tiny_model, train
+from tpnorm.train import loop
 
 pytestmark = pytest.mark.usefixtures("as_a_user")
 
@@ -22,7 +27,8 @@ def test_it_replaces_only_an_earlier_export(tmp_path, tiny):
 
 def test_a_diverged_run_destroys_nothing(tmp_path, tiny):
     flags = [*tiny, "--lr", 1e30, "--steps", 6, "--save-every", 1, "--out", tmp_path]
-    assert "the run has diverged" in refusal(*flags, "--export", tmp_path / "export")
+    for _ in range(2):  # the second time as a restart would, with no step left to run
+        assert "the run has diverged" in refusal(*flags, "--export", tmp_path / "export")
     assert not list((tmp_path / "export").iterdir())
     assert checkpoints(tmp_path)[0] == "step-00000001"
 
@@ -32,3 +38,24 @@ def test_a_tokenizer_that_transformers_would_misread_is_refused(tmp_path):
     model = save_tiny_model(tmp_path / "qwen", qkv_bias=True, model_type="qwen2")
     flags = ["--model", model, "--tokenizer", "bytes", "--data", TEXT, "--export", tmp_path / "out"]
     assert "beside a qwen2 model" in refusal(*flags)
+
+
+def test_skipped_steps_count_across_restarts(tmp_path, tiny, monkeypatch):
+    monkeypatch.setattr(loop, "clip_grad_norm_", lambda *_: torch.tensor(math.nan))
+    flags = [*tiny, "--save-every", 1, "--export", tmp_path / "export"]
+    train(1, tmp_path, *flags, "--steps", 2)
+    assert "diverged" in refusal(*flags, "--steps", 3, "--out", tmp_path)
+
+
+def test_a_held_out_loss_that_is_not_finite_stops_it(tmp_path, tiny, monkeypatch):
+    monkeypatch.setattr(loop.Trainer, "held_out_loss", lambda _: math.nan)
+    assert "diverged" in refusal(*tiny, "--steps", 1, "--export", tmp_path)
+
+
+def test_what_would_spoil_it_is_refused_before_training(tmp_path, monkeypatch):
+    shutil.copy(TEXT, tmp_path)
+    flags = ["--data", tmp_path, "--steps", 1, "--out", tmp_path / "run"]
+    assert "is in --data" in refusal(*flags, "--export", tmp_path)
+    monkeypatch.setitem(sys.modules, "safetensors", None)
+    assert "need safetensors" in refusal(*flags, "--export", tmp_path / "export")
+    assert not (tmp_path / "run/metrics.jsonl").exists()

@@ -26,7 +26,7 @@ from tpnorm.train.data.corpus import Corpus
 from tpnorm.train.data.tokenizer import load_tokenizer
 from tpnorm.train.flags import parse_arguments
 from tpnorm.train.optimizer import learning_rate
-from tpnorm.train.source import PRESETS
+from tpnorm.train.presets import PRESETS
 
 pytestmark = pytest.mark.usefixtures("as_a_user")
 
@@ -222,9 +222,10 @@ def test_an_error_on_one_rank_reaches_all(tiny):
     [
         *("--tp=3", "--steps=0", "--dropout=2", "--lr=nan", "--seq-len=x", "--out="),
         *("--save-every=1", "--tensorboard", "--min-lr=0", "--decay-steps=10"),
+        *("--keep-checkpoints=1", "--eval-every=1 --eval-fraction=0"),
     ],
 )
 def test_bad_flags_are_named(flag, capsys):
     with pytest.raises(SystemExit):
-        parse_arguments([flag])
+        parse_arguments(flag.split())
     assert flag.split("=")[0] in capsys.readouterr().err.splitlines()[-1]

@@ -30,6 +30,7 @@ class Progress:
     step: int = 0
     samples: int = 0
     updates: int = 0  # the steps that were not skipped, which is AdamW's own count
+    skips: int = 0  # how many of the last steps in a row were skipped
 
 
 def _summary(path: Path) -> dict[str, int]:

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import torch.distributed as dist
+
 from tpnorm.train.flags import parse_arguments
 from tpnorm.train.loop import Trainer
 from tpnorm.train.output import claimed
@@ -12,6 +14,8 @@ STOPPED = 143  # as a shell reports SIGTERM, so that `train && next` does not go
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Train with these arguments, by default the process's own."""
+    if dist.is_initialized():
+        raise RuntimeError("the trainer makes its own process group: destroy_process_group first")
     args = parse_arguments(argv)
     outcome: str | int = 0
     with joined(args.timeout, args.device == "cuda") as device:
@@ -19,6 +23,6 @@ def main(argv: Sequence[str] | None = None) -> None:
             with claimed(args):
                 outcome = 0 if Trainer(args, device).run() else STOPPED
         except RunError as error:
-            outcome = f"error: {error}"
+            outcome = f"error: {error}\n"  # in one write, since the ranks share a terminal
     if outcome:
         raise SystemExit(outcome)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tpnorm.train.source import PRESETS
+from tpnorm.train.presets import PRESETS
 
 
 def _ranged(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
@@ -125,6 +125,9 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         )
     elif args.min_lr > args.lr:
         parser.error(f"--min-lr {args.min_lr} is more than --lr {args.lr}")
-    if args.out is None and (args.save_every or args.tensorboard):
-        parser.error(f"{'--save-every' if args.save_every else '--tensorboard'} needs --out")
+    for name in ("save_every", "keep_checkpoints", "tensorboard"):
+        if args.out is None and getattr(args, name):
+            parser.error(f"--{name.replace('_', '-')} needs --out")
+    if args.eval_every and not args.eval_fraction:
+        parser.error("--eval-every needs held-out data, but --eval-fraction is 0")
     return args

@@ -73,21 +73,19 @@ class Trainer:
         """Train to the last step. Returns False if asked to stop before."""
         args, progress, reporter = self.args, self.progress, self.reporter
         saves_at_end = bool(args.save_every or progress.step)
-        losses, skips = [], 0
+        losses = []
         reporter.say(self.describe())
         with self.stop, closing(reporter):
             while progress.step < args.steps:
                 line = self.step()
                 last = progress.step == args.steps
                 if self.corpus.eval_samples and (last or _due(progress.step, args.eval_every)):
-                    count = min(self.corpus.eval_samples, args.eval_batches * args.batch_size)
-                    line["eval_loss"] = self.evaluate(self.corpus.eval_batch, count)
+                    line["eval_loss"] = self.held_out_loss()
                 stop, memory = self.highest(bool(self.stop), usage.peak_memory(self.device))
                 reporter.record({**line, "peak_memory_bytes": memory})
                 losses.append(line["loss"])
                 # A run that has diverged must not push out the checkpoints from before.
                 sound = not line["skipped"]
-                skips = 0 if sound else skips + 1
                 if (
                     (_due(progress.step, args.save_every) and sound)
                     or (last and saves_at_end)
@@ -101,7 +99,7 @@ class Trainer:
         if losses:
             reporter.say(f"loss {losses[0]:.3f} -> {losses[-1]:.3f} in {len(losses)} steps")
         if args.export is not None:
-            self.export(stuck=skips >= _STUCK_STEPS)
+            self.export()
         return True
 
     def step(self) -> dict[str, Any]:
@@ -124,6 +122,7 @@ class Trainer:
                 group["lr"] = lr
             self.optimizer.step()
             progress.updates += 1
+        progress.skips = 0 if finite else progress.skips + 1
         self.optimizer.zero_grad()
         line = {"step": progress.step, "loss": self.total(loss).item(), "grad_norm": grad_norm}
         speed = args.batch_size * args.seq_len / (time.perf_counter() - start)
@@ -149,14 +148,24 @@ class Trainer:
         loss, targets = self.total(sums)
         return (loss / targets).item()
 
+    def held_out_loss(self) -> float:
+        count = min(self.corpus.eval_samples, self.args.eval_batches * self.args.batch_size)
+        return self.evaluate(self.corpus.eval_batch, count)
+
+    def diverged(self) -> bool:
+        """From the checkpointed state alone, so that a restart comes to the same answer."""
+        loss = self.evaluate(self.corpus.train_batch, self.args.batch_size)
+        loss += self.held_out_loss() if self.corpus.eval_samples else 0
+        return self.progress.skips >= _STUCK_STEPS or not math.isfinite(loss)
+
     def save(self, prune: bool) -> None:
         if self.checkpoints is not None:
             with together():
                 self.reporter.flush()
             self.checkpoints.save(self.progress, self.model, self.optimizer, prune)
 
-    def export(self, stuck: bool) -> None:
-        if stuck or not math.isfinite(self.evaluate(self.corpus.train_batch, self.args.batch_size)):
+    def export(self) -> None:
+        if self.diverged():
             raise RunError(
                 f"nothing is exported to {self.args.export}: the loss or its gradient is no longer "
                 "finite, so the run has diverged"

@@ -12,7 +12,8 @@ from typing import IO
 import torch.distributed as dist
 
 from tpnorm.llama.export import replaced_files
-from tpnorm.train.source import PRESETS
+from tpnorm.llama.files import require
+from tpnorm.train.presets import PRESETS
 from tpnorm.train.world import together
 
 LOCK, EXPORT_MARK = ".lock", ".tpnorm-export"
@@ -30,6 +31,9 @@ def _make_folder(flag: str, folder: Path) -> None:
 def _check_export(args: Namespace) -> None:
     """An export replaces only an earlier export."""
     folder = args.export
+    require("safetensors")
+    if any(folder.resolve() == path.resolve() for path in args.data or ()):
+        raise ValueError(f"--export {folder} is in --data, which the tokenizer's files would join")
     if args.model not in PRESETS and folder.resolve() == Path(args.model).expanduser().resolve():
         raise ValueError(f"--export {folder} would overwrite --model")
     _make_folder("--export", folder)

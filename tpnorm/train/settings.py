@@ -48,8 +48,11 @@ def conflicts(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
         for name, new, old in changed("flags")
     ]
     found += [f"--model has {name}={new}, but had {old}" for name, new, old in changed("config")]
+    others = {name for name, _, _ in changed("fingerprints")}
+    if "data" not in others:  # the same tokens: an upgrade of transformers can change this one
+        others.discard("tokenizer")
     # A fingerprint also changes with the settings before it, which are the better message.
-    return found or [_FINGERPRINTS[name] for name, _, _ in changed("fingerprints")]
+    return found or [message for name, message in _FINGERPRINTS.items() if name in others]
 
 
 def check_ranks_agree(settings: dict[str, Any], args: Namespace) -> None:

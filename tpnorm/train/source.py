@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -16,34 +15,10 @@ from tpnorm.llama import files, pretrained
 from tpnorm.llama.config import LlamaConfig
 from tpnorm.llama.export import copy_companions
 from tpnorm.llama.families import to_hugging_face
-from tpnorm.train.data.tokenizer import load_tokenizer
+from tpnorm.train.data.tokenizer import ByteTokenizer, load_tokenizer
+from tpnorm.train.presets import PRESETS
 
 _PROBE = "It's  the cafe\u0301's 12345th line,\n\n  isn't it?"
-
-
-def _llama3(hidden: int, ffn: int, layers: int, heads: int, **more: Any) -> LlamaConfig:
-    return LlamaConfig(
-        vocab_size=128256, hidden_size=hidden, intermediate_size=ffn, num_hidden_layers=layers,
-        num_attention_heads=heads, num_key_value_heads=8, max_position_embeddings=8192,
-        rms_norm_eps=1e-5, rope_theta=500000.0, bos_token_id=128000, eos_token_id=128001, **more,
-    )  # fmt: skip
-
-
-PRESETS = {
-    "small": LlamaConfig(
-        vocab_size=256,
-        hidden_size=128,
-        intermediate_size=384,
-        num_hidden_layers=4,
-        num_attention_heads=8,
-        num_key_value_heads=4,
-        bos_token_id=None,
-        eos_token_id=None,
-    ),
-    "llama3-1b": _llama3(2048, 8192, 16, 32, tie_word_embeddings=True),
-    "llama3-8b": _llama3(4096, 14336, 32, 32),
-    "llama3-70b": _llama3(8192, 28672, 80, 64),
-}
 
 
 def _weights_fingerprint(folder: Path) -> str:
@@ -126,5 +101,5 @@ class Source:
             yield self.tokenizer_folder
             return
         with tempfile.TemporaryDirectory() as folder:
-            self.tokenizer.save(Path(folder))
+            ByteTokenizer.save(Path(folder))
             yield Path(folder)

@@ -1,4 +1,4 @@
-"""Turns SIGTERM into a request that the loop answers between steps."""
+"""Turns SIGTERM and Ctrl-C into a request that the loop answers between steps."""
 
 import os
 import signal
@@ -14,14 +14,16 @@ class StopRequest:
         self.launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
 
     def __enter__(self) -> "StopRequest":
-        self.previous = signal.signal(signal.SIGTERM, self._note)
+        self.previous = {n: signal.signal(n, self._note) for n in (signal.SIGTERM, signal.SIGINT)}
         return self
 
     def __exit__(self, *error: Any) -> None:
-        signal.signal(signal.SIGTERM, self.previous)
+        for number, handler in self.previous.items():
+            signal.signal(number, handler)
 
     def _note(self, *details: Any) -> None:
         self.signalled = True
+        signal.signal(signal.SIGINT, self.previous[signal.SIGINT])  # a second Ctrl-C does not wait
 
     def __bool__(self) -> bool:
         return self.signalled or self.launcher not in (None, os.getppid())

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from tpnorm.train.data.reader import documents
 from tpnorm.train.data.splice import UncuttableError
 from tpnorm.train.data.tokenizer import Tokenizer
+from tpnorm.train.files import publish
 
 VERSION = 2  # raise it whenever the same files would give another cache
 BATCH_CHARACTERS, BATCH_DOCUMENTS = 1 << 19, 1024  # short documents are tokenised in parallel
@@ -113,8 +114,6 @@ def _write(path: Path, state: bytes, dtype: np.dtype, parts: Iterator[ArrayLike]
                 count += len(ids)
             stream.seek(0)
             stream.write(_HEADER.pack(state, digest.digest(), count))
-            stream.flush()
-            os.fsync(stream.fileno())
-        partial.replace(path)
+        publish(partial, path)
     finally:
         partial.unlink(missing_ok=True)

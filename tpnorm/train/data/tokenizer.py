@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tpnorm.llama.files import require
 from tpnorm.train.data.splice import encode_pieces
 
 
@@ -30,10 +31,6 @@ class Tokenizer(ABC):
     @abstractmethod
     def encode_pieces(self, pieces: Iterable[str]) -> Iterator[ArrayLike]:
         """The ids of one long text, in parts. They do not depend on where it was cut."""
-
-    @abstractmethod
-    def save(self, folder: Path) -> None:
-        """Write files that `load_tokenizer` and transformers' `AutoTokenizer` read."""
 
 
 # ASCII stands for itself, so that the end-of-text token is the NUL character and no other spelling.
@@ -66,7 +63,9 @@ class ByteTokenizer(Tokenizer):
     def encode_pieces(self, pieces: Iterable[str]) -> Iterator[ArrayLike]:
         return (np.frombuffer(piece.encode(), np.uint8) for piece in pieces)
 
-    def save(self, folder: Path) -> None:
+    @staticmethod
+    def save(folder: Path) -> None:
+        """Write files that `load_tokenizer` and transformers' `AutoTokenizer` read."""
         Path(folder).mkdir(parents=True, exist_ok=True)
         for name, content in _BYTE_FILES.items():
             Path(folder, name).write_text(json.dumps(content))
@@ -79,7 +78,6 @@ class ByteTokenizer(Tokenizer):
 
 class HuggingFaceTokenizer(Tokenizer):
     def __init__(self, pretrained: Any) -> None:
-        self._pretrained = pretrained
         self._backend = backend = deepcopy(pretrained.backend_tokenizer)
         backend.no_truncation()
         backend.no_padding()
@@ -115,9 +113,6 @@ class HuggingFaceTokenizer(Tokenizer):
         encode = partial(self._backend.encode, add_special_tokens=False)
         return encode_pieces(encode, pieces, inside_words=self._is_bpe)
 
-    def save(self, folder: Path) -> None:
-        self._pretrained.save_pretrained(folder)
-
 
 def load_tokenizer(folder: Path | None) -> Tokenizer:
     """The Hugging Face tokenizer in `folder`, or for None the byte tokenizer."""
@@ -130,16 +125,9 @@ def load_tokenizer(folder: Path | None) -> Tokenizer:
             f"{folder} has no tokenizer (none of {', '.join(names)}): "
             "save the model's tokenizer there with its save_pretrained"
         )
+    reader = require("transformers").AutoTokenizer
     try:
-        from transformers import AutoTokenizer
-    except ImportError as error:
-        raise ValueError(
-            f"the tokenizer in {folder} needs transformers: pip install 'tpnorm[hf]'"
-        ) from error
-    try:
-        pretrained = AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False, local_files_only=True
-        )
+        pretrained = reader.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
     except Exception as error:  # the tokenizers library raises plain Exception
         raise ValueError(f"the tokenizer in {folder} does not load: {error}") from error
     if not hasattr(pretrained, "backend_tokenizer"):
