@@ -9,7 +9,7 @@ from tpnorm.layers.mlp import SwiGLUMLP
 from tpnorm.layers.norm import AddLayerNorm, AddRMSNorm, LayerNorm, ParallelAddNorm, RMSNorm
 from tpnorm.layers.prenorm import PreNorm
 from tpnorm.llama.config import LlamaConfig
-from tpnorm.llama.model import Llama
+from tpnorm.llama.model import Llama, LlamaOutput
 from tpnorm.ops.dropout import dropout_mask
 from tpnorm.ops.gated import geglu, swiglu
 from tpnorm.ops.norm import add_layer_norm, add_rms_norm, layer_norm, parallel_add_norm, rms_norm
@@ -25,6 +25,8 @@ from tpnorm.parallel.collectives import (
 from tpnorm.parallel.replication import replicate
 from tpnorm.parallel.state import full_grads, full_state_dict, load_full_state_dict
 
+__version__ = "0.1.0"
+
 __all__ = [
     "AddLayerNorm",
     "AddRMSNorm",
@@ -32,6 +34,7 @@ __all__ = [
     "LayerNorm",
     "Llama",
     "LlamaConfig",
+    "LlamaOutput",
     "ParallelAddNorm",
     "ParallelAttention",
     "PreNorm",

@@ -167,3 +167,18 @@ def test_what_transformers_cannot_express_is_refused(tmp_path):
     with pytest.raises(ValueError, match=r"adapter\.weight has no counterpart"):
         model.save_pretrained(tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_changed_config_never_describes_another_model(tmp_path):
+    config = LlamaConfig(**SIZES)
+    model = Llama(config)
+    config.rope_theta = 5.0  # the model has its own copy
+    model.config.eos_token_id = 7
+    model.save_pretrained(tmp_path)
+    assert read_config(tmp_path) == LlamaConfig(**SIZES, eos_token_id=7)
+    model.config.rms_norm_eps = 0.1
+    with pytest.raises(ValueError, match=r"config\.rms_norm_eps is 0\.1, but"):
+        model.save_pretrained(tmp_path)
+    config.attention_dropout = 0.1
+    with pytest.raises(ValueError, match="attention_dropout"):
+        Llama(config)

@@ -150,3 +150,5 @@ def test_bad_arguments():
     ]:
         with pytest.raises(ValueError, match=message):
             model(given, labels=labels)
+    with pytest.raises(ValueError, match="num_items_in_batch must be one number"):
+        model(ids, labels=ids, num_items_in_batch=ids[0])

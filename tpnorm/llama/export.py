@@ -11,6 +11,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,20 @@ from tpnorm.parallel.state import Entry, gather_whole
 
 _NEW, _OLD = ".tpnorm-new", ".tpnorm-old"
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# The fields that have no part in the logits.
+_EDITABLE = {
+    "bos_token_id", "eos_token_id", "pad_token_id", "use_cache", "max_position_embeddings",
+    "initializer_range", "pretraining_tp", "model_type", "residual_dropout", "residual_in_fp32",
+}  # fmt: skip
+
+
+def _check_unchanged(config: LlamaConfig, built_from: LlamaConfig) -> None:
+    for name, was in asdict(built_from).items():
+        if name not in _EDITABLE and (now := getattr(config, name)) != was:
+            raise ValueError(
+                f"config.{name} is {now}, but the model was built with {was} and still computes "
+                "with that: set it back, or build a new model from the changed config"
+            )
 
 
 def _bytes(entry: Entry, dtype: torch.dtype | None) -> int:
@@ -119,6 +134,7 @@ def _swap(directory: Path, companions: bool) -> None:
 def save(
     model: nn.Module,
     config: LlamaConfig,
+    built_from: LlamaConfig,
     directory: str | os.PathLike[str],
     dtype: torch.dtype | None,
     max_shard_bytes: int,
@@ -133,6 +149,7 @@ def save(
             check_integer("max_shard_bytes", max_shard_bytes)
             if not os.fspath(directory):
                 raise ValueError("directory is empty: use '.' for the current one")
+            _check_unchanged(config, built_from)
             files.require("safetensors")
             directory = Path(directory).expanduser()
             new, shards = directory / _NEW, _plan(entries, dtype, max_shard_bytes)

@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Callable, Mapping
+from copy import deepcopy
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -29,6 +31,8 @@ from tpnorm.parallel.parameters import to_local
 
 
 class LlamaOutput(NamedTuple):
+    """What `Llama` returns. One of the two is None."""
+
     loss: Tensor | None  # where labels are given
     logits: Tensor | None  # the whole [batch, length, vocabulary], where they are not
 
@@ -119,7 +123,9 @@ class Llama(ParallelModule):
         super().__init__(tp_group, sequence_parallel, seq_dim)
         if not isinstance(config, LlamaConfig):
             raise TypeError(f"config must be a tpnorm.LlamaConfig, got {type(config)}")
+        config = replace(deepcopy(config))  # checks the fields that were assigned to
         _check_group_size(config, self._group.size)
+        self._built_from = deepcopy(config)
         self.config, self.backend, self._windows = config, backend, config._windows()
         placement, std = self._placement(device, dtype), config.initializer_range
         options = {**placement, "backend": backend}
@@ -170,7 +176,9 @@ class Llama(ParallelModule):
         The first rank writes, and holds one file's tensors at a time. `tokenizer_from` is a hub
         name or a folder, whose tokenizer and generation config are copied.
         """
-        export.save(self, self.config, directory, dtype, max_shard_bytes, tokenizer_from)
+        export.save(
+            self, self.config, self._built_from, directory, dtype, max_shard_bytes, tokenizer_from
+        )
 
     def _check_batch(self, input_ids: Tensor, labels: Tensor | None) -> None:
         """All at the start, so that the host waits for the device only before it has work."""
@@ -243,6 +251,10 @@ class Llama(ParallelModule):
         self._check_batch(input_ids, labels)
         if isinstance(num_items_in_batch, Tensor):
             checks.check_ids("num_items_in_batch", num_items_in_batch, num_items_in_batch.device)
+            if num_items_in_batch.numel() != 1:
+                raise ValueError(
+                    f"num_items_in_batch must be one number, got {tuple(num_items_in_batch.shape)}"
+                )
         elif num_items_in_batch is not None:
             checks.check_integer("num_items_in_batch", num_items_in_batch, 0)
         # Padding goes at the end, where causal attention and the dropout masks ignore it.
@@ -277,7 +289,7 @@ class Llama(ParallelModule):
             logits = result if self.seq_dim else result.transpose(0, 1)
             return LlamaOutput(None, logits[:, : input_ids.shape[1]].contiguous())
         if isinstance(num_items_in_batch, Tensor):
-            result = result / num_items_in_batch.clamp(min=1)
+            result = result / num_items_in_batch.reshape(()).clamp(min=1)
         elif num_items_in_batch is not None:
             result = result / max(num_items_in_batch, 1)
         return LlamaOutput(result, None)
