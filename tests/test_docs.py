@@ -9,7 +9,7 @@ import pytest
 
 from tests.train.jobs import save_tiny_model
 from tpnorm.train import flags
-from tpnorm.train.data.tokenizer import load_tokenizer
+from tpnorm.train.data.tokenizer import ByteTokenizer
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -43,9 +43,12 @@ def _run_page(name):
     return namespace
 
 
-@pytest.mark.ranks(3)
-def test_the_dtensor_sample_runs():
-    assert _run_page("parallelism.md")["block"].norm.weight.grad.placements[0].is_replicate()
+@pytest.mark.ranks(4)
+def test_the_parallel_samples_run(tmp_path):
+    with contextlib.chdir(tmp_path):
+        names = _run_page("parallelism.md")
+    assert names["loss"].isfinite() and (tmp_path / "weights/.metadata").exists()
+    assert names["block"].norm.weight.grad.placements[0].is_replicate()
 
 
 @pytest.fixture
@@ -54,7 +57,7 @@ def beside_a_tiny_model(tmp_path):
     pytest.importorskip("safetensors")
     folder = tmp_path / "HuggingFaceTB/SmolLM2-135M"
     save_tiny_model(folder, hidden_size=36, num_attention_heads=9, num_key_value_heads=3)
-    load_tokenizer(None).save(folder)
+    ByteTokenizer.save(folder)
     return tmp_path
 
 

@@ -95,6 +95,12 @@ def test_bad_arguments():
         _attention(4, 3, "group")
     with pytest.raises(ValueError, match="rope_scaling type 'yarn'"):
         _attention(4, 2, "group", rope_scaling={"rope_type": "yarn"})
+    with pytest.raises(TypeError, match="rope_scaling must be a dict"):
+        tpnorm.ParallelAttention(8, 2, rope_scaling="linear")
+    with pytest.raises(ValueError, match="rope_scaling needs RoPE"):
+        tpnorm.ParallelAttention(8, 2, rope_theta=None, rope_scaling={"rope_type": "default"})
+    with pytest.raises(TypeError, match="ParallelAttention has no option 'bias'"):
+        tpnorm.ParallelAttention(8, 2, bias=True)
     layer, x = _attention(4, 2, "group"), randn(3, 2, 20)
     with pytest.raises(ValueError, match=r"attention_mask must have shape .*\(2, 6\)"):
         layer(x, attention_mask=randn(2, 3))

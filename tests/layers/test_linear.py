@@ -156,7 +156,7 @@ def test_overlap_is_refused_where_it_cannot_run():
 
 @pytest.mark.ranks(2)
 def test_bad_arguments_are_refused_before_any_collective():
-    options = _options("group")
+    options, mesh = _options("group"), tp_group("mesh")
     column, row = tpnorm.ColumnParallelLinear, tpnorm.RowParallelLinear
     cases = [
         (lambda: column(4, 5, **options), ValueError, "out_features=5"),
@@ -165,6 +165,14 @@ def test_bad_arguments_are_refused_before_any_collective():
         (lambda: column(4, 6, parts=(2, 2), **options), ValueError, "parts"),
         (lambda: column(4.0, 6, **options), TypeError, "in_features"),
         (lambda: column(4, 6, dtype=torch.int8, **options), TypeError, "dtype"),
+        (lambda: column(4, 6, dist.group.WORLD), TypeError, "bias must be True or False"),
+        (lambda: row(4, 6, sequence_parallel="no"), TypeError, "sequence_parallel must be"),
+        (lambda: tpnorm.RMSNorm(4, reduce_grad=dist.group.WORLD), TypeError, "reduce_grad must"),
+        (lambda: row(4, 6, group=None), TypeError, "RowParallelLinear has no option 'group'"),
+        (lambda: tpnorm.AddRMSNorm(4, p=0.1), TypeError, "AddRMSNorm has no option 'p'"),
+        (lambda: tpnorm.PreNorm(tpnorm.AddRMSNorm(4), column(6, 4)), ValueError, "hidden_size"),
+        (lambda: tpnorm.PreNorm(tpnorm.AddRMSNorm(4, tp_group=mesh), column(4, 4, **options)),
+            ValueError, "kind of tp_group"),
         (lambda: row(5, 4, **options), ValueError, "in_features=5"),
         (lambda: row(4, 4, seq_dim=2, **options), ValueError, "seq_dim"),
         (lambda: tpnorm.SwiGLUMLP(4, 7, **options), ValueError, "ffn_size=7"),

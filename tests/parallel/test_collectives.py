@@ -66,6 +66,8 @@ def test_bad_arguments():
         tpnorm.gather_sequence(x, group, grad="mean")
     with pytest.raises(ValueError, match="length must be"):
         tpnorm.gather_sequence(x, group, grad="sum", length=9)
+    with pytest.raises(TypeError, match="length must be an integer"):
+        tpnorm.gather_sequence(x, group, grad="sum", length=2.5)
     with pytest.raises(ValueError, match="tp_group must be a 1-D mesh"):
         tpnorm.copy_to_group(x, grid())
     with pytest.raises(TypeError, match="tp_group must be"):

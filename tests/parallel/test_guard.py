@@ -1,4 +1,4 @@
-"""A distributed checkpoint of plain shards is refused, and other ways to save them still work."""
+"""What would take plain shards for replicas is refused, and other ways to save them work."""
 
 import copy
 import io
@@ -8,6 +8,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
 from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
 import tpnorm
 from tests.parity import DEVICE, assert_same, grid, tp_group
@@ -52,3 +53,18 @@ def test_a_mesh_reshards_packed_weights(tmp_path):
     wider = tpnorm.SwiGLUMLP(8, 16, bias=True, tp_group=tp_group("mesh"), device=DEVICE)
     dcp.load(wider.state_dict(), checkpoint_id=tmp_path)
     assert_same(tpnorm.full_state_dict(wider), tpnorm.full_state_dict(model), 0)
+
+
+@pytest.mark.ranks(4)
+def test_data_parallelism_over_the_whole_world_is_refused():
+    place = {"tp_group": tp_group("group", dp=2), "device": DEVICE}
+    first = 2 * grid(2).get_local_rank("dp")
+    message = rf"takes ranks \[{first}, {first + 1}\] for replicas"
+    for build, x in (
+        (lambda: tpnorm.SwiGLUMLP(8, 16, **place), torch.ones(2, 8)),
+        (lambda: tpnorm.VocabParallelEmbedding(8, 8, **place), torch.arange(4)),
+    ):
+        with pytest.raises(ValueError, match=f"DDP {message}"):
+            DistributedDataParallel(build())(x.to(DEVICE))
+        with pytest.raises(ValueError, match=f"FSDP2 {message}"):
+            fully_shard(build(), mesh=grid()["tp"])

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tpnorm.layers.base import ParallelModule
+from tpnorm.layers.base import ParallelModule, check_options
 from tpnorm.layers.linear import (
     ColumnParallelLinear,
     LinearOptions,
@@ -70,8 +70,12 @@ class ParallelAttention(ParallelModule):
         backend: Backend = None,
         **options: Unpack[LinearOptions],
     ) -> None:
+        check_options(self, options, LinearOptions)
         super().__init__(*placement_of(options))
         num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
+        checks.check_flags(qkv_bias=qkv_bias, out_bias=out_bias, qk_norm=qk_norm, causal=causal)
+        if rope_theta is None and rope_scaling is not None:
+            raise ValueError("rope_scaling needs RoPE, which rope_theta=None turns off")
         checks.check_integer("hidden_size", hidden_size)
         checks.check_integer("num_heads", num_heads)
         checks.check_integer("num_kv_heads", num_kv_heads)

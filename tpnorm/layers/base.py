@@ -1,16 +1,26 @@
 """What all layers share."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from tpnorm.ops.checks import check_seq_dim
+from tpnorm.ops.checks import check_flags, check_seq_dim
 from tpnorm.parallel.group import TPGroup, as_group
-from tpnorm.parallel.guard import guard_plain_shards
+from tpnorm.parallel.guard import guard_fsdp, guard_plain_shards
 from tpnorm.parallel.layout import Sharding
 
 Device = torch.device | str | int | None
+
+
+def check_options(module: nn.Module, options: Mapping[str, Any], known: type) -> None:
+    """Name a stray keyword here, before it reaches a class that the caller never called."""
+    if unknown := sorted(options.keys() - known.__annotations__.keys()):
+        raise TypeError(
+            f"{type(module).__name__} has no option {unknown[0]!r}. Besides those in its "
+            f"signature, it takes {', '.join(known.__annotations__)}"
+        )
 
 
 class ParallelModule(nn.Module):
@@ -19,6 +29,7 @@ class ParallelModule(nn.Module):
     def __init__(self, tp_group: TPGroup, sequence_parallel: bool, seq_dim: int) -> None:
         super().__init__()
         check_seq_dim(seq_dim)
+        check_flags(sequence_parallel=sequence_parallel)
         self._group = as_group(tp_group)
         self._sharding = Sharding(self._group)
         self.sequence_parallel = sequence_parallel
@@ -37,6 +48,17 @@ class ParallelModule(nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         guard_plain_shards(self._sharding, destination, prefix)
+
+    # FSDP2 sets this when it has cut the parameters, and tells an inner module nothing else.
+
+    @property
+    def _is_fsdp_managed_module(self) -> bool:
+        return self.__dict__.get("_is_fsdp_managed_module", False)
+
+    @_is_fsdp_managed_module.setter
+    def _is_fsdp_managed_module(self, managed: bool) -> None:
+        guard_fsdp(self, self._sharding)
+        self.__dict__["_is_fsdp_managed_module"] = managed
 
     def reset_parameters(self) -> None:
         """Initialise as the constructor does."""

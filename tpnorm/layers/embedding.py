@@ -9,6 +9,7 @@ from tpnorm.ops import checks
 from tpnorm.parallel import debug
 from tpnorm.parallel.collectives import collective
 from tpnorm.parallel.group import TPGroup, check_even_split, chunk_range
+from tpnorm.parallel.guard import guard_ddp
 from tpnorm.parallel.layout import Layout
 from tpnorm.parallel.parameters import add_parameter, init_random, local_box, to_local, unwrap
 
@@ -63,6 +64,7 @@ class VocabParallelEmbedding(ParallelModule):
 
     def forward(self, input_ids: Tensor, *, _checked: bool = False) -> Tensor:
         group, weight = self._group, to_local(self.weight)
+        guard_ddp(group)
         if not _checked:
             checks.check_ids("input_ids", input_ids, weight.device)
             debug.check_replicated("input_ids", input_ids, group)

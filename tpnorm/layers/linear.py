@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tpnorm.kernels.spec import GateSpec
-from tpnorm.layers.base import Device, ParallelModule
+from tpnorm.layers.base import Device, ParallelModule, check_options
 from tpnorm.layers.linear_autograd import Plan, column_product, row_product
 from tpnorm.layers.main_grad import check_main_grad
 from tpnorm.layers.overlap import check_overlap
@@ -18,6 +18,7 @@ from tpnorm.ops.products import product_dtype
 from tpnorm.parallel import debug
 from tpnorm.parallel.collectives import collective
 from tpnorm.parallel.group import TPGroup, check_even_split
+from tpnorm.parallel.guard import guard_ddp
 from tpnorm.parallel.layout import Layout, Packing
 from tpnorm.parallel.parameters import add_parameter, init_random, operand, unwrap
 from tpnorm.parallel.reduction import stand_ins
@@ -65,6 +66,7 @@ class _Linear(ParallelModule):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(tp_group, sequence_parallel, seq_dim)
+        checks.check_flags(bias=bias, main_grad=main_grad, overlap=overlap)
         checks.check_integer("in_features", in_features)
         checks.check_integer("out_features", out_features)
         if sharded_dim:
@@ -107,6 +109,7 @@ class _Linear(ParallelModule):
 
     def _plan(self, x: Tensor, weight: Tensor, width: int, *rest: Any) -> Plan:
         """Check `x`, and plan the product. `rest` are the plan's optional fields."""
+        guard_ddp(self._group)
         shape = checks.check_input("x", x)
         if shape[-1] != width:
             raise ValueError(f"x must end in {width} features on this rank, got {tuple(shape)}")
@@ -166,6 +169,8 @@ class ColumnParallelLinear(_Linear):
         gather_output: bool = False,
         **options: Unpack[LinearOptions],
     ) -> None:
+        check_options(self, options, LinearOptions)
+        checks.check_flags(gather_output=gather_output)
         packing = _packing(parts, out_features)
         super().__init__(in_features, out_features, bias, 0, packing, **options)
         self.gather_output, self._packing = gather_output, packing
@@ -202,6 +207,7 @@ class RowParallelLinear(_Linear):
         bias: bool = True,
         **options: Unpack[LinearOptions],
     ) -> None:
+        check_options(self, options, LinearOptions)
         super().__init__(in_features, out_features, bias, 1, None, **options)
 
     def forward(self, x: Tensor, *, _gate: GateSpec | None = None) -> Tensor:

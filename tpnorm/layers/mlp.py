@@ -5,7 +5,7 @@ from typing import Literal, Unpack
 from torch import Tensor
 
 from tpnorm.kernels.spec import GateSpec
-from tpnorm.layers.base import ParallelModule
+from tpnorm.layers.base import ParallelModule, check_options
 from tpnorm.layers.linear import (
     ColumnParallelLinear,
     LinearOptions,
@@ -39,6 +39,7 @@ class SwiGLUMLP(ParallelModule):
         backend: Backend = None,
         **options: Unpack[LinearOptions],
     ) -> None:
+        check_options(self, options, LinearOptions)
         super().__init__(*placement_of(options))
         check_integer("hidden_size", hidden_size)
         check_integer("ffn_size", ffn_size)

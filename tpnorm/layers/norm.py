@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
 from tpnorm.kernels.spec import NormSpec
-from tpnorm.layers.base import Device, ParallelModule
+from tpnorm.layers.base import Device, ParallelModule, check_options
 from tpnorm.layers.norm_dtensor import keeping_operands, norm_of_dtensor
 from tpnorm.layers.recipe import Recipe
 from tpnorm.layers.seed import first_ranks_seed
@@ -73,6 +73,10 @@ class _Norm(ParallelModule):
         self.out_dtype, self.backend = out_dtype, check_backend(backend)
         self._sharding.reduce_grad = sequence_parallel if reduce_grad is None else reduce_grad
         has_bias = self._centered if bias is None else bias
+        checks.check_flags(
+            elementwise_affine=elementwise_affine, bias=has_bias, zero_centered=zero_centered,
+            round_before_weight=round_before_weight, reduce_grad=self._sharding.reduce_grad,
+        )  # fmt: skip
         for suffix in self._suffixes:
             for name, wanted in (("weight" + suffix, True), ("bias" + suffix, has_bias)):
                 if elementwise_affine and wanted:
@@ -143,6 +147,7 @@ class _ResidualNorm(_Norm):
         residual_dtype: torch.dtype | None = None,
         **options: Unpack[_NormOptions],
     ) -> None:
+        check_options(self, options, _NormOptions)
         super().__init__(hidden_size, eps, **options)
         drop_threshold("dropout_p", dropout_p)
         if residual_dtype is not None:

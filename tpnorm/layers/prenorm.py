@@ -34,7 +34,11 @@ class PreNorm(KeepsResidual, ParallelModule):
                 "sublayer must be a ColumnParallelLinear, SwiGLUMLP or ParallelAttention, "
                 f"got {type(sublayer).__name__}"
             )
+        column = isinstance(sublayer, ColumnParallelLinear)
+        width = sublayer.in_features if column else sublayer.hidden_size
         for name, ours, theirs in (
+            ("hidden_size", add_norm.hidden_size, width),
+            ("kind of tp_group", add_norm._group.mesh is None, sublayer._group.mesh is None),
             ("tp_group", add_norm._group.process_group, sublayer._group.process_group),
             ("sequence_parallel", add_norm.sequence_parallel, sublayer.sequence_parallel),
             ("seq_dim", add_norm.seq_dim, sublayer.seq_dim),

@@ -20,6 +20,8 @@ def rope_frequencies(
 ) -> torch.Tensor:
     """`[head_dim / 2]` angles per position, in float32 on the CPU."""
     check_number("rope_theta", theta, 1e-30)
+    if scaling is not None and not isinstance(scaling, Mapping):
+        raise TypeError(f"rope_scaling must be a dict, got {type(scaling).__name__}")
     fields = dict(scaling or {})
     old_spelling = fields.pop("type", "default")
     kind = fields.pop("rope_type", old_spelling)

@@ -79,6 +79,13 @@ def check_integer(name: str, value: int, low: int = 1) -> None:
         raise ValueError(f"{name} must be at least {low}, got {value}")
 
 
+def check_flags(**flags: object) -> None:
+    """Truth alone is not enough: a group in the place of `bias` would build an unsharded layer."""
+    for name, value in flags.items():
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} must be True or False, got {type(value).__name__}")
+
+
 def check_row_offset(row_offset: int) -> None:
     """Global row numbers are int64, and the rows themselves need room."""
     check_integer("row_offset", row_offset, 0)

@@ -90,6 +90,8 @@ def gather_sequence(
     whole = sequence_length("x", x, seq_dim) * group.size
     if grad not in ("slice", "sum"):
         raise ValueError(f"grad must be 'slice' or 'sum', got {grad!r}")
+    if length is not None and type(length) not in (int, torch.SymInt):
+        raise TypeError(f"length must be an integer, got {type(length).__name__}")
     if length is not None and not 0 <= length <= whole:
         raise ValueError(f"length must be from 0 to the gathered length {whole}, got {length}")
     x = collective(x, group, seq_dim, "gather", "slice" if grad == "slice" else "reduce_scatter")

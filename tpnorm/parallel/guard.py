@@ -1,15 +1,16 @@
-"""Keeps plain shards out of torch.distributed.checkpoint.
-
-It takes a plain tensor for a replica, and would save one rank's shard for all. But first it asks
-each value for two methods, which are set here on the instance, so that its type stays the same.
-"""
+"""Keeps plain shards from the parts of torch that would take them for replicas."""
 
 import copy
 from functools import partial
 from typing import Any, NoReturn
 
+import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
 
+from tpnorm.parallel.group import Group
 from tpnorm.parallel.layout import Sharding
 
 
@@ -22,7 +23,11 @@ def _refuse(name: str, *args: Any) -> NoReturn:
 
 
 def guard_plain_shards(sharding: Sharding, state: dict[str, Any], prefix: str) -> None:
-    """Make a distributed save or load of these `state_dict` entries fail."""
+    """Make a distributed save or load of these `state_dict` entries fail.
+
+    It would save one rank's shard for all. But first it asks each value for two methods, which are
+    set here on the instance, so that its type stays the same.
+    """
     if sharding.group.size == 1 or sharding.group.mesh is not None:
         return
     for name, layout in sharding.layouts.items():
@@ -31,3 +36,35 @@ def guard_plain_shards(sharding: Sharding, state: dict[str, Any], prefix: str) -
             shard.__getstate__ = partial(copy.copy, shard.__getstate__())  # pickles stay unmarked
             refusal = partial(_refuse, prefix + name)
             shard.__create_write_items__ = shard.__create_chunk_list__ = refusal
+
+
+def _check_apart(tool: str, replicas: list[int], group: Group, argument: str) -> None:
+    shared = sorted(set(replicas) & set(dist.get_process_group_ranks(group.process_group)))
+    if len(shared) > 1:
+        raise ValueError(
+            f"{tool} takes ranks {shared} for replicas, but they share a tp_group and hold "
+            f"different shards: build the model again, and give {tool} the data-parallel ranks "
+            f"alone, as in {argument}"
+        )
+
+
+def guard_ddp(group: Group) -> None:
+    """Call in forward, which is when a layer first hears of DDP."""
+    if group.size == 1 or torch.compiler.is_compiling():
+        return
+    ddp: Any = DistributedDataParallel._get_active_ddp_module()
+    if ddp is not None and group.name not in vars(ddp).setdefault("_tp_groups", set()):
+        replicas = dist.get_process_group_ranks(ddp.process_group)
+        _check_apart("DDP", replicas, group, "process_group=mesh.get_group('dp')")
+        ddp._tp_groups.add(group.name)
+
+
+def guard_fsdp(module: nn.Module, sharding: Sharding) -> None:
+    """Call once FSDP2 has cut the module's parameters. With a mesh, FSDP2 checks this itself."""
+    if sharding.group.size == 1 or sharding.group.mesh is not None:
+        return
+    for name, layout in sharding.layouts.items():
+        shard = module._parameters.get(name)
+        if layout.dim is not None and isinstance(shard, DTensor):
+            replicas = shard.device_mesh.mesh.flatten().tolist()
+            _check_apart("FSDP2", replicas, sharding.group, "mesh=mesh['dp']")
