@@ -9,13 +9,15 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tpnorm
-from tpnorm import testing
 from tpnorm.parallel.group import Group
+from tpnorm.testing import twins as _twins
+from tpnorm.testing.diagnosis import error_floor, relative_error
+from tpnorm.testing.parity import compare
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 KINDS = ["group", "mesh"]
 
-randomise, twins = testing.randomise, testing.twins
+randomise, twins = _twins.randomise, _twins.twins
 
 
 @functools.cache
@@ -46,10 +48,10 @@ def assert_same(got, want, bound=1e-5):
     if isinstance(want, torch.Tensor):
         got, want = {"": got}, {"": want}
     assert got.keys() == want.keys()
-    floor = testing.error_floor(want)
+    floor = error_floor(want)
     for name, tensor in want.items():
         assert got[name].shape == tensor.shape, name
-        error = testing.relative_error(got[name], tensor, floor)
+        error = relative_error(got[name], tensor, floor)
         assert error <= bound, f"{name} is off by {error:.1e}"
 
 
@@ -81,7 +83,7 @@ def keeping_shape(module):
 def assert_parity(whole, sharded, x):
     """`assert_gradient_parity` on shards, for modules that a test prepares or looks at later."""
     world = Group(dist.group.WORLD)
-    testing.compare(whole, keeping_shape(sharded), [x], {}, world, True, 0, 1e-5)
+    compare(whole, keeping_shape(sharded), [x], {}, world, True, 0, 1e-5)
 
 
 class _Recorder(TorchDispatchMode):

@@ -96,6 +96,63 @@ def test_wrong_outputs():
 
 
 @pytest.mark.ranks(2)
+def test_a_mean_over_the_ranks_own_tokens():
+    assert "mean of its own tokens" in _failure(lambda norm, x, g: norm(x).square().mean())
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("fill", [-torch.inf, -1e9])
+def test_masked_outputs_hide_nothing(fill):
+    mask = torch.arange(8, device=DEVICE) > 5
+
+    def masking(norm, x, group):
+        return norm(x).masked_fill(mask, fill)
+
+    assert_gradient_parity(lambda g: _Custom(g, masking), randn(6, 2, 8))
+    assert _causes(lambda norm, x, g: masking(norm, x, g) + _rank(g)) == {"output": "wrong values"}
+
+
+@pytest.mark.ranks(2)
+def test_a_small_gradient_must_be_reduced_too():
+    def build(group):
+        small, large = _Custom(group, adopt=False), _Custom(group)
+        small.large, small.call = large, lambda norm, x, g: large(x) + 1e-4 * norm(x)
+        return small.bfloat16()
+
+    with pytest.raises(AssertionError, match=r"of norm\.weight is off by \S+ never reduced"):
+        assert_gradient_parity(build, randn(6, 2, 8, dtype=torch.bfloat16))
+
+
+class _Conditioned(_Custom):
+    def forward(self, x, tables, *, shift):
+        x *= tables[0]  # in place
+        return self.norm(x) + self.call(shift, self.group)
+
+
+@pytest.mark.ranks(2)
+def test_nested_and_keyword_inputs():
+    torch.manual_seed(dist.get_rank())
+    inputs, kwargs = (randn(6, 8), (randn(8),)), {"shift": randn(8).requires_grad_()}
+    assert_gradient_parity(lambda g: _Conditioned(g, tpnorm.copy_to_group), inputs, kwargs=kwargs)
+    with pytest.raises(AssertionError, match=r"input shift is off by \S+ never reduced"):
+        assert_gradient_parity(lambda g: _Conditioned(g, lambda x, _: x), inputs, kwargs=kwargs)
+    assert kwargs["shift"].grad is None
+
+
+@pytest.mark.ranks(2)
+def test_builds_that_cannot_be_compared():
+    shared = nn.LayerNorm(8, device=DEVICE)
+    for build, message in [
+        (lambda g: nn.Sequential(shared), r"new modules on each call.* 0\.weight"),
+        (lambda g: nn.Linear(8, 8, device="meta"), "meta device"),
+        (lambda g: nn.Linear(8, 4 if g else 8, device=DEVICE), "only tpnorm's layers"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            assert_gradient_parity(build, randn(4, 8))
+    assert (shared.weight == 1).all()
+
+
+@pytest.mark.ranks(2)
 def test_tuples_ids_losses_and_feature_shards():
     x, residual = randn(2, 4, 2, HIDDEN)
     assert_gradient_parity(Block, (x, residual))

@@ -10,6 +10,8 @@ from torch import nn
 from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
+from tpnorm.parallel.comm import gather_objects
+from tpnorm.parallel.group import Group
 from tpnorm.parallel.state import entries
 
 _KINDS = (FileNotFoundError, OSError, ValueError, TypeError, ImportError)
@@ -48,8 +50,7 @@ class Peers:
 
     def _spread(self, failure: Any) -> Any:
         for group in self.groups:
-            reports = [None] * group.size()
             with torch.cuda.device(self.gpu):  # NCCL sends objects through the current device
-                dist.all_gather_object(reports, failure, group)
+                reports = gather_objects(failure, Group(group))
             failure = next(filter(None, reports), None)
         return failure

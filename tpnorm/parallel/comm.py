@@ -1,7 +1,7 @@
 """Collectives without autograd. Under torch.compile they become functional collectives."""
 
 import functools
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -10,6 +10,7 @@ from torch._C._distributed_c10d import AllgatherOptions, ReduceScatterOptions
 
 from tpnorm.parallel.group import Group
 
+T = TypeVar("T")
 _functional = torch.ops._c10d_functional
 # The two collectives of every layer call the group directly: torch.distributed's wrappers take more
 # host time than the launch. torch 2.13 renamed the methods.
@@ -98,6 +99,14 @@ def broadcast(x: Tensor, group: Group) -> Tensor:
         return _functional.wait_tensor(_functional.broadcast(x, 0, group.name))
     dist.broadcast(x, group=group.process_group, group_src=0)
     return x
+
+
+def gather_objects(value: T, group: Group) -> list[T]:
+    """Every rank's `value`, by pickling. Not for compiled code."""
+    values = [value] * group.size
+    if group.size > 1:
+        dist.all_gather_object(values, value, group.process_group)
+    return values
 
 
 def exchange(pieces: Tensor, group: Group) -> Tensor:

@@ -10,6 +10,9 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from tpnorm.parallel.comm import gather_objects
+from tpnorm.parallel.group import Group
+
 T = TypeVar("T")
 
 
@@ -73,6 +76,4 @@ def together() -> Iterator[None]:
 
 def gathered(value: T) -> list[T]:
     """Each rank's `value`, on every rank."""
-    values = [value] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
+    return gather_objects(value, Group(dist.group.WORLD))

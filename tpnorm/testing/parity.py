@@ -1,31 +1,28 @@
-"""Checks that a module gives the outputs and gradients of one process when it is sharded."""
+"""Runs a module whole and sharded, and pairs up the outputs and gradients."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map_only
 
 from tpnorm.ops.checks import check_number, check_seq_dim, check_tensor
 from tpnorm.parallel import comm
 from tpnorm.parallel.group import Group, TPGroup, as_group, check_even_split
-from tpnorm.parallel.state import (
-    entries,
-    full_grads,
-    full_state_dict,
-    gradient_entries,
-    load_full_state_dict,
-)
-
-__all__ = ["assert_gradient_parity"]
+from tpnorm.parallel.state import entries, full_grads, gradient_entries
+from tpnorm.testing.diagnosis import Pair, error_floor, mismatches
+from tpnorm.testing.twins import twins
 
 # Not a caller's likely seeds: an upstream gradient equal to the input would cancel in a norm.
 _BUILD_SEED, _WEIGHT_SEED, _RUN_SEED = 7_368_787, 15_485_863, 32_452_843
 _HALF = (torch.float16, torch.bfloat16)
+_MASKED = -1e4
 
 
 def assert_gradient_parity(
@@ -46,7 +43,8 @@ def assert_gradient_parity(
 
     Args:
         inputs: the whole input, or a tuple of positional arguments. The first rank's values count.
-        kwargs: keyword arguments, whole on every rank.
+        kwargs: keyword arguments, whole on every rank. Tensors in them, or nested in `inputs`,
+            have their gradients compared if they require one.
         tp_group: a ProcessGroup or 1-D DeviceMesh; by default the world.
         split: whether the sharded module takes this rank's slice along `seq_dim`, for all inputs
             or for each; by default for the floating-point ones. Outputs are told by their shapes.
@@ -62,7 +60,9 @@ def assert_gradient_parity(
             raise ValueError("tp_group defaults to the world: call init_process_group first")
         tp_group = dist.group.WORLD
     inputs = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
-    device = _device(inputs)
+    device, group = _device(inputs), as_group(tp_group)
+    if group.size == 1:
+        warnings.warn("tp_group has one rank, so no missing sum can show", stacklevel=2)
 
     def build_seeded(group: TPGroup) -> nn.Module:
         with _seeded(_BUILD_SEED, device):
@@ -70,45 +70,7 @@ def assert_gradient_parity(
 
     with _seeded(_WEIGHT_SEED, device):
         whole, sharded = twins(build_seeded, tp_group)
-    compare(whole, sharded, inputs, kwargs or {}, as_group(tp_group), split, seq_dim, tolerance)
-
-
-def randomise(module: nn.Module) -> dict[str, Tensor]:
-    """Load random parameters, since ones and zeros hide mistakes, and return the whole state."""
-    state = full_state_dict(module)
-    for entry in entries(module):
-        if isinstance(entry.tensor, nn.Parameter) and entry.tensor.is_floating_point():
-            value = state[entry.name]
-            noise = torch.randn_like(value)
-            matrix = value.dim() == 2
-            state[entry.name] = noise * value.shape[1] ** -0.5 if matrix else value + 0.3 * noise
-    load_full_state_dict(module, state)
-    return state
-
-
-def twins(build: Callable[[Any], nn.Module], tp_group: TPGroup) -> tuple[nn.Module, nn.Module]:
-    """`build(None)` and `build(tp_group)` with the same random weights."""
-    whole, sharded = build(None), build(tp_group)
-    load_full_state_dict(sharded, randomise(whole))
-    return whole, sharded
-
-
-def error_floor(tensors: Mapping[str, Tensor]) -> float:
-    """The least scale for an error among these: a key bias has a true gradient of zero."""
-    return 1e-2 * sum(float(t.detach().double().square().sum()) for t in tensors.values()) ** 0.5
-
-
-def relative_error(got: Tensor, want: Tensor, floor: float = 0.0) -> float:
-    got, want = got.detach().double(), want.detach().double()
-    difference = (got - want).norm()
-    return float(difference / want.norm().clamp(min=floor)) if difference else 0.0
-
-
-class _Pair(NamedTuple):
-    got: Tensor
-    want: Tensor
-    replicated: bool  # all ranks should have the same values
-    floor: float = 0.0
+    compare(whole, sharded, inputs, kwargs or {}, group, split, seq_dim, tolerance)
 
 
 @torch.enable_grad()
@@ -126,77 +88,64 @@ def compare(
     if tolerance is not None:
         check_number("tolerance", tolerance, 0)
     device, dims = _device(inputs), _split_dims(inputs, split, seq_dim, group)
-    inputs = [_from_first_rank(x, device, group) for x in inputs]
-    kwargs = {name: _from_first_rank(x, device, group) for name, x in kwargs.items()}
-    leaves = [_leaf(x) for x in inputs]
-    shards = [_leaf(_own(x, dim, group)) for x, dim in zip(inputs, dims, strict=True)]
+    inputs, kwargs = tree_map_only(
+        Tensor, lambda x: _from_first_rank(x, device, group), (list(inputs), dict(kwargs))
+    )
+    for x in inputs:
+        if isinstance(x, Tensor) and x.is_floating_point():
+            x.requires_grad_()
+    own = [_own(x, dim, group) for x, dim in zip(inputs, dims, strict=True)]
+    leaves, shards = (tree_map_only(Tensor, _leaf, (args, kwargs)) for args in (inputs, own))
 
     with _seeded(_RUN_SEED, device):
-        want = dict(_tensors("output", whole(*leaves, **kwargs)))
+        want = _call(whole, leaves)
         upstream = {name: torch.randn_like(t) for name, t in want.items() if t.requires_grad}
         if not upstream:
             raise ValueError("build's module returns no tensor that has a gradient")
         torch.autograd.backward([want[name] for name in upstream], list(upstream.values()))
     with _seeded(_RUN_SEED, device):
-        got = dict(_tensors("output", sharded(*shards, **kwargs)))
+        got = _call(sharded, shards)
         cuts = _output_dims(got, want, group)
         slices = [_own(grad, cuts[name], group) for name, grad in upstream.items()]
         torch.autograd.backward([got[name] for name in upstream], slices)
 
-    pairs = {n: _Pair(got[n], _own(want[n], cuts[n], group), cuts[n] is None) for n in want}
-    for index, (leaf, shard, dim) in enumerate(zip(leaves, shards, dims, strict=True)):
-        if isinstance(leaf, Tensor) and leaf.requires_grad:
-            pair = _Pair(_grad(shard), _own(_grad(leaf), dim, group), dim is None)
-            pairs[f"gradient of input {index}"] = pair
-    pairs |= _parameter_pairs(whole, sharded, group)
+    pairs = {n: _output_pair(got[n], _own(want[n], cuts[n], group), cuts[n]) for n in want}
+    parameters = _parameter_pairs(whole, sharded, group)
+    floor = max([pair.floor for pair in parameters.values()], default=0.0)
+    split_inputs = {f"input {index}": dim for index, dim in enumerate(dims)}
+    for (name, leaf), (_, shard) in zip(_inputs(*leaves), _inputs(*shards), strict=True):
+        if leaf.requires_grad:
+            grad, dim = _grad(leaf), split_inputs.get(name)
+            pair = Pair(_grad(shard), _own(grad, dim, group), dim is None)
+            pairs[f"gradient of {name}"] = pair if grad.any() else pair._replace(floor=floor)
     if tolerance is None:
         half = any(t.dtype in _HALF for t in (*whole.parameters(), *want.values()))
         tolerance = 5e-2 if half else 1e-5
-
-    local = [relative_error(pair.got, pair.want, pair.floor) for pair in pairs.values()]
-    errors = torch.tensor(_gathered(local, group), dtype=torch.float64).amax(0).tolist()
-    problems = [
-        f"{name} is off by {error:.1e}: {_cause(pair, group, tolerance)}"
-        for (name, pair), error in zip(pairs.items(), errors, strict=True)
-        if not error <= tolerance
-    ]
-    if problems and problems[0].startswith("output"):
-        problems.append(
-            "Start with the output, which the gradients follow. Look for positions that restart on "
-            "each rank, and for torch's own dropout, whose mask depends on the shard."
-        )
-    _fail_together(problems, group)
+    _fail_together(mismatches(pairs | parameters, group, tolerance), group)
 
 
-def _cause(pair: _Pair, group: Group, tolerance: float) -> str:
-    """The mistake that would explain a mismatch. All ranks get the same answer."""
-    got = pair.got.detach().double()
-
-    def close(value: Tensor, target: Tensor = pair.want) -> bool:
-        return all(_gathered(relative_error(value, target, pair.floor) <= tolerance, group))
-
-    if not all(_gathered(bool(got.isfinite().all() and pair.want.isfinite().all()), group)):
-        return "not finite"
-    if close(got / group.size):
-        return (
-            f"reduced twice. It is {group.size} times too large, as when ranks that each have the "
-            'whole value sum it: check reduce_grad, grad="sum" and any all-reduce of your own'
-        )
-    if pair.replicated and close(comm.all_reduce(got.clone(), group).wait()):
-        if close(got * group.size):
-            return f"never reduced, or averaged. It is {group.size} times too small on every rank"
-        return (
-            "never reduced. The ranks' values add up to the right one: a module of your own needs "
-            "tpnorm.replicate, a whole input copy_to_group, and a partial result reduce_from_group"
-        )
-    if pair.replicated and not close(got, comm.broadcast(got.clone(), group)):
-        return "ranks disagree. They should have one value, and their sum is not right either"
-    return "wrong values, which no missing or repeated sum of this tensor explains"
+def _call(module: nn.Module, arguments: tuple[list[Any], dict[str, Any]]) -> dict[str, Tensor]:
+    """On copies, which the module may change in place."""
+    inputs, kwargs = tree_map_only(Tensor, torch.clone, arguments)
+    return dict(_tensors("output", module(*inputs, **kwargs)))
 
 
-def _parameter_pairs(whole: nn.Module, sharded: nn.Module, group: Group) -> dict[str, _Pair]:
+def _inputs(inputs: list[Any], kwargs: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    for key, value in (*enumerate(inputs), *kwargs.items()):
+        yield from _tensors(f"input {key}", value)
+
+
+def _output_pair(got: Tensor, want: Tensor, dim: int | None) -> Pair:
+    """Without what both have masked, as with -inf or -1e9, which would hide all other errors."""
+    masked = (got == want) & (want.double() <= _MASKED)
+    return Pair(got.masked_fill(masked, 0), want.masked_fill(masked, 0), dim is None)
+
+
+def _parameter_pairs(whole: nn.Module, sharded: nn.Module, group: Group) -> dict[str, Pair]:
     want = full_grads(whole)
-    names = set().union(*_gathered({entry.name for entry in gradient_entries(sharded)}, group))
+    names = set().union(
+        *comm.gather_objects({entry.name for entry in gradient_entries(sharded)}, group)
+    )
     problems = [f"{name} has a gradient on one process only" for name in want if name not in names]
     problems += [f"{name} has a gradient only when sharded" for name in sorted(names - set(want))]
     _fail_together(problems, group)
@@ -204,7 +153,7 @@ def _parameter_pairs(whole: nn.Module, sharded: nn.Module, group: Group) -> dict
         if entry.name in names and entry.grad is None:
             entry.tensor.grad = torch.zeros_like(entry.tensor)
     got, floor = full_grads(sharded), error_floor(want)
-    return {f"gradient of {name}": _Pair(got[name], want[name], True, floor) for name in want}
+    return {f"gradient of {name}": Pair(got[name], want[name], True, floor) for name in want}
 
 
 def _split_dims(inputs: Sequence[Any], split: Any, seq_dim: int, group: Group) -> list[int | None]:
@@ -240,7 +189,7 @@ def _output_dims(got: dict[str, Tensor], want: dict[str, Tensor], group: Group) 
         else:
             dims[name] = shapes[got[name].shape]
     _fail_together(problems, group)
-    if any(theirs != dims for theirs in _gathered(dims, group)):
+    if any(theirs != dims for theirs in comm.gather_objects(dims, group)):
         _fail_together(["ranks disagree on the shapes of the outputs"], group)
     return dims
 
@@ -275,33 +224,26 @@ def _seeded(seed: int, device: torch.device) -> Iterator[None]:
         yield
 
 
-def _from_first_rank(x: Any, device: torch.device, group: Group) -> Any:
-    if not isinstance(x, Tensor) or x.device != device:
-        return x
-    x = x.detach().clone()
-    return x.copy_(comm.broadcast(x, group))  # keeps the strides
+def _from_first_rank(x: Tensor, device: torch.device, group: Group) -> Tensor:
+    copy = x.detach().clone()
+    if x.device == device:
+        copy.copy_(comm.broadcast(copy, group))  # keeps the strides
+    return copy.requires_grad_(x.requires_grad)
 
 
 def _own(x: Any, dim: int | None, group: Group) -> Any:
     return x if dim is None else x.tensor_split(group.size, dim)[group.rank]
 
 
-def _leaf(x: Any) -> Any:
-    return x.detach().requires_grad_(x.is_floating_point()) if isinstance(x, Tensor) else x
+def _leaf(x: Tensor) -> Tensor:
+    return x.detach().requires_grad_(x.requires_grad)
 
 
 def _grad(leaf: Tensor) -> Tensor:
     return torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
 
 
-def _gathered(value: Any, group: Group) -> list[Any]:
-    values = [value] * group.size
-    if group.size > 1:
-        dist.all_gather_object(values, value, group.process_group)
-    return values
-
-
 def _fail_together(problems: list[str], group: Group) -> None:
     """If any rank has problems, all raise those of the lowest one."""
-    if found := next(filter(None, _gathered(problems, group)), None):
+    if found := next(filter(None, comm.gather_objects(problems, group)), None):
         raise AssertionError("\n  ".join([f"{group.size} ranks differ from one process:", *found]))
