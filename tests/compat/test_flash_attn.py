@@ -100,6 +100,28 @@ def test_buffers(grad):
         assert_identical(*[torch.autograd.grad(y.sum(), weight) for y in (got[0], want[0])])
 
 
+def test_buffers_keep_the_gradients_when_compiled():
+    out = randn(*SHAPE)
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def buffered(x, weight, stream):
+        return ours.rms_norm_fn(x, weight, None, stream, prenorm=True, out=out, residual_out=stream)
+
+    def fused(x, weight, residual):
+        stream = residual * 1
+        results = buffered(x, weight, stream)
+        assert_identical((out, stream), results)
+        return results
+
+    check(fused, call(reference, is_rms_norm=True, prenorm=True), operands("residual", F32))
+
+
+def test_rowscale_may_be_a_mask():
+    x, weight, rowscale = operands("rowscale", F32).values()
+    _, h = ours.rms_norm_fn(x, weight, None, rowscale=rowscale > 0, prenorm=True)
+    assert_identical(h, x * (rowscale > 0)[..., None])
+
+
 @pytest.mark.parametrize("rms", [False, True])
 def test_norm_infer(rms):
     x, weight, bias = operands("bias", F32).values()

@@ -136,3 +136,33 @@ def test_llama_rms_norm_loads_transformers_weights():
     theirs, ours, x = build("llama").model.norm, LlamaRMSNorm(32, 1e-3).to(DEVICE), randn(5, 32)
     ours.load_state_dict(theirs.state_dict())
     assert_same(ours(x), theirs(x))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda mlp: mlp.act_fn.register_forward_hook(lambda module, args, output: output * 3),
+        lambda mlp: setattr(mlp, "act_fn", nn.ReLU()),
+        lambda mlp: setattr(mlp.act_fn, "forward", torch.tanh),
+    ],
+)
+def test_an_activation_that_is_hooked_or_replaced_still_runs(change):
+    stock, x = build("llama").model.layers[0].mlp, randn(3, 32)
+    patched = patch(copy.deepcopy(stock))
+    change(stock)
+    change(patched)
+    with pytest.warns(UserWarning, match="runs unfused"):
+        assert_same(patched(x), stock(x))
+
+
+def test_a_patched_mlp_and_norm_compile_whole():
+    layer, x = patch(build("gemma")).model.layers[0], randn(3, 32)
+    both = nn.Sequential(layer.input_layernorm, LlamaRMSNorm(32).to(DEVICE), layer.mlp)
+    assert_same(torch.compile(both, fullgraph=True, backend="aot_eager")(x), both(x))
+
+
+def test_torch_func_is_refused_by_name():
+    layer = patch(build("llama")).model.layers[0]
+    for module in (layer.input_layernorm, layer.mlp):
+        with pytest.raises(RuntimeError, match=r"torch\.func's transforms"):
+            torch.func.grad(lambda x, module=module: module(x).sum())(randn(3, 32))

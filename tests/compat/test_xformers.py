@@ -31,9 +31,11 @@ def test_rms_norm_add_works_in_place(layout, weighted):
 def test_gradients_pass_through_repeated_increments():
     def fused(x, y, weight):
         x = x.clone()
+        y = y + ours.rms_norm(x, weight)
         return ours.rms_norm_add(x, ours.rms_norm_add(x, y, weight), weight), x
 
     def plain(x, y, weight):
+        y = y + plain_norm(x, weight)
         total = x + y + plain_norm(x + y, weight)
         return plain_norm(total, weight), total
 

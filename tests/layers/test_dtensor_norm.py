@@ -7,7 +7,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import (
+    DTensor,
+    Partial,
+    Replicate,
+    Shard,
+    distribute_module,
+    distribute_tensor,
+)
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -28,6 +35,7 @@ from tests.parity import (
     recording,
     tp_group,
 )
+from tpnorm.compat.transformers import LlamaRMSNorm
 
 WIDTH = 12
 BUILDS = ["mesh", "style"]
@@ -268,3 +276,30 @@ def test_bad_placements():
         norm(shard, x_bias=_spread(x[0, 0], Shard(0)))
     with pytest.raises(TypeError, match="residual must be a plain tensor"):
         norm(x, shard)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("how", BUILDS)
+def test_changing_what_backward_needs_is_an_error(how):
+    plain, adding = _norm(how, tpnorm.RMSNorm), _norm(how, tpnorm.AddRMSNorm)
+    x = _spread(randn(4, WIDTH), Shard(0))
+    stream = x * 1
+    for y, changed in [(plain(stream), stream), adding(x, x)]:
+        changed += 1
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            y.backward(x.detach())
+
+    y, h = adding(stream, x)  # neither y nor the branch is kept
+    (want,) = torch.autograd.grad([y * 2, h], x, [x.detach()] * 2, retain_graph=True)
+    stream += 1
+    (got,) = torch.autograd.grad([y.mul_(2), h], x, [x.detach()] * 2)
+    assert_same(got.full_tensor(), want.full_tensor())
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("placement", [Shard(0), Replicate()], ids=str)
+def test_the_drop_in_for_transformers(placement):
+    norm, whole = LlamaRMSNorm(WIDTH).to(DEVICE), nn.RMSNorm(WIDTH, 1e-6, device=DEVICE)
+    distribute_module(norm, tp_group("mesh"))
+    forward, backward = _check(norm, whole, (5, 2, WIDTH), placement)
+    assert forward == [] and count(backward, "allreduce") == placement.is_shard()

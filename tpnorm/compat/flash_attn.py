@@ -23,14 +23,20 @@ def _dtype_of(name: str, tensor: Tensor | None, x: Tensor) -> torch.dtype | None
 
 def _one_per_row(rowscale: Tensor, x: Tensor) -> Tensor:
     checks.check_tensor("rowscale", rowscale)
-    flat = rowscale.reshape(-1)
+    flat = (rowscale if rowscale.is_floating_point() else rowscale.float()).reshape(-1)
     checks.check_operand("rowscale", flat, (x.shape[:-1].numel(),), x)
     return flat
 
 
 def _copied_to(buffer: Tensor | None, result: Tensor) -> Tensor:
     """`result` and its history in the buffer's memory. The buffer itself gains no history."""
-    return result if buffer is None else buffer.detach().copy_(result)
+    if buffer is None:
+        return result
+    if not torch.compiler.is_compiling():
+        return buffer.detach().copy_(result)
+    with torch.no_grad():  # a compiled function drops the history of an alias of its input
+        buffer.copy_(result)
+    return result.clone()
 
 
 def layer_norm_fn(

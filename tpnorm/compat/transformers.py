@@ -1,15 +1,19 @@
 """Fused norms and gated activations for Hugging Face models."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
+from tpnorm.layers.norm_dtensor import on_shards
 from tpnorm.ops import checks
 from tpnorm.ops.gated import geglu, swiglu
 from tpnorm.ops.norm import rms_norm
+from tpnorm.parallel.parameters import unwrap
 
 __all__ = ["LlamaRMSNorm", "patch"]
 
@@ -27,6 +31,11 @@ _GATES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 def _class_path(module: object) -> str:
     return f"{type(module).__module__}.{type(module).__name__}"
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    forward = module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
 
 
 # transformers initialises a module as a norm if its class has "RMSNorm" in its name.
@@ -47,10 +56,12 @@ class LlamaRMSNorm(nn.Module):
         return f"{len(self.weight)}, eps={self.variance_epsilon}"
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        checks.check_tensor("hidden_states", hidden_states)
-        weight, eps = self.weight, self.variance_epsilon
-        dtype = torch.promote_types(hidden_states.dtype, weight.dtype)
-        return rms_norm(hidden_states, weight, eps=eps, round_before_weight=True, out_dtype=dtype)
+        checks.check_tensor("hidden_states", unwrap(hidden_states))
+        dtype = torch.promote_types(hidden_states.dtype, self.weight.dtype)
+        norm = functools.partial(
+            rms_norm, eps=self.variance_epsilon, round_before_weight=True, out_dtype=dtype
+        )
+        return on_shards(norm, hidden_states, self.weight)
 
 
 class _GemmaRMSNorm(nn.Module):
@@ -63,7 +74,8 @@ class _GemmaRMSNorm(nn.Module):
         return f"{len(self.weight)}, eps={self.eps}"
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, eps=self.eps, zero_centered=True)
+        norm = functools.partial(rms_norm, eps=self.eps, zero_centered=True)
+        return on_shards(norm, x, self.weight)
 
 
 class _GatedMLP(nn.Module):
@@ -72,10 +84,20 @@ class _GatedMLP(nn.Module):
     gate_proj: nn.Module
     up_proj: nn.Module
     down_proj: nn.Module
-    _activation: str
+    act_fn: nn.Module
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(_GATES[self._activation](self.gate_proj(x), self.up_proj(x)))
+        act, gate, up = self.act_fn, self.gate_proj(x), self.up_proj(x)
+        fused = _GATES.get(_class_path(act))
+        if fused is not None and not _is_hooked(act) and not isinstance(gate, DTensor):
+            return self.down_proj(fused(gate, up))
+        if not torch.compiler.is_compiling():
+            warnings.warn(
+                "an MLP's activation runs unfused: its act_fn has hooks or has been replaced, or "
+                "gate_proj returns DTensors",
+                stacklevel=1,
+            )
+        return self.down_proj(act(gate) * up)
 
 
 _FAMILIES = {
@@ -131,7 +153,5 @@ def patch(model: ModelT) -> ModelT:
     if not plan:
         raise ValueError(f"model, a {type(model).__name__}, has no norm or MLP to fuse: {_KNOWN}")
     for module, fused in plan:
-        if fused is _GatedMLP:
-            module._activation = _class_path(module.act_fn)
         module.__class__ = fused
     return model

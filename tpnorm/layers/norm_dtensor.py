@@ -47,6 +47,25 @@ class _ToLocal(torch.autograd.Function):
         return upstream[0] if ctx.place is None else _spread(upstream[0].contiguous(), *ctx.place)
 
 
+class _Watched(torch.autograd.Function):
+    """Saves the DTensors whose shards the kernel has saved: the `read` ones, and h.
+
+    An in-place change bumps the version of a DTensor and not that of its shard, so without this
+    backward would use the new values with no error.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, y1: Any, h: Any, *read: Any) -> Any:
+        results = tuple([t if t is None else t.detach() for t in (y, y1, h)])
+        ctx.save_for_backward(results[2], *read)
+        ctx.set_materialize_grads(False)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
+        return *upstream, *[None for _ in ctx.saved_tensors[1:]]
+
+
 class _Replicas:
     """Replicated vectors, in the form in which `stand_ins` takes a module's."""
 
@@ -55,12 +74,12 @@ class _Replicas:
         self._sharding.replicated, self._sharding.reduce_grad = list(vectors), summed
 
 
-def _group_of(norm: Any, x: DTensor) -> Group:
+def _group_of(own: Group, x: DTensor) -> Group:
     mesh = x.device_mesh
     if mesh.ndim != 1:
         raise ValueError(f"x must be on a 1-D mesh such as mesh['tp'], got a {mesh.ndim}-D one")
     group = Group(mesh)
-    if norm._group.process_group is not None and norm._group.name != group.name:
+    if own.process_group is not None and own.name != group.name:
         raise ValueError("x must be on the mesh of the norm's tp_group")
     return group
 
@@ -106,6 +125,13 @@ def _like(x: DTensor, result: Tensor | None) -> Any:
     return _spread(result, x.device_mesh, x.placements, x.shape)
 
 
+def _results(x: DTensor, local: tuple[Any, ...], read: tuple[Any, ...]) -> tuple[Any, Any, Any]:
+    y, y1, h = [_like(x, result) for result in local]
+    if torch.compiler.is_compiling() or not y.requires_grad:
+        return y, y1, h
+    return _Watched.apply(y, y1, h, *[t.detach() for t in read if isinstance(t, DTensor)])
+
+
 def _vectors(
     norm: Any, x: DTensor, local: Tensor, x_bias: Any, group: Group, summed: bool
 ) -> tuple[Tensor | None, ...]:
@@ -133,7 +159,7 @@ def norm_of_dtensor(
     dropout1_p: float = 0.0,
 ) -> tuple[Any, Any, Any]:
     """y, y1 and h of a norm module, with `outputs` and `buffers` as in `fused_norm`."""
-    group, dim = _group_of(norm, x), _sharded_dim(x)
+    group, dim = _group_of(norm._group, x), _sharded_dim(x)
     local = _local("x", x, x)
     vectors = _vectors(norm, x, local, x_bias, group, dim is not None)
     if isinstance(row_scale, DTensor):
@@ -156,14 +182,26 @@ def norm_of_dtensor(
                 f"under dropout x must be sharded along the norm's seq_dim={norm.seq_dim}, got "
                 f"Shard({dim}): build the norm with seq_dim=1 for [b, s, h], or 0 for [s, b, h]"
             )
-    y, y1, h = fused_norm(
+    results = fused_norm(
         norm._centered, outputs, local, vectors, norm.eps, norm.zero_centered,
         norm.round_before_weight, norm.out_dtype, norm.backend, buffers,
         _local("residual", residual, x), norm.residual_dtype if outputs > 1 else None,
         _local("row_scale", row_scale, x), p, None, offset, norm.seq_dim if outputs > 1 else 0,
         _local("x1", x1, x), p1, mask_source,
     )  # fmt: skip
-    return _like(x, y), _like(x, y1), _like(x, h)
+    reads_x = outputs == 1 or (row_scale is not None and row_scale.requires_grad)
+    return _results(x, results, (row_scale, x, x1) if reads_x else (row_scale,))
+
+
+def on_shards(norm: Callable[[Tensor, Tensor], Tensor], x: Tensor, weight: Tensor) -> Tensor:
+    """`norm(x, weight)`, for a function of plain tensors and an x that may be a DTensor."""
+    if not isinstance(x, DTensor):
+        return norm(x, weight)
+    group, summed = _group_of(Group(None), x), _sharded_dim(x) is not None
+    if isinstance(weight, DTensor):
+        _check_placement("weight", weight, x, True)
+    weight = stand_ins(_Replicas({"weight": weight}, group, summed))["weight"]
+    return _results(x, (norm(_local("x", x, x), weight), None, None), (x,))[0]
 
 
 def keeping_operands(hook: Callable[..., Any]) -> Callable[..., Any]:

@@ -5,7 +5,7 @@ import importlib
 import os
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor
@@ -63,6 +63,13 @@ def refuse_double_backward(name: str) -> None:
         raise RuntimeError(f"{name} has no second derivative, so create_graph=True cannot work")
 
 
+transforms_active = torch._C._are_functorch_transforms_active
+
+
+def refuse_transforms() -> NoReturn:
+    raise RuntimeError("tpnorm does not run under torch.func's transforms, such as grad and vmap")
+
+
 def fill_absent(tensors: Sequence[Any]) -> tuple[Tensor, ...]:
     """Empty tensors in place of None, which a custom operator cannot return."""
     return tuple(tensors[0].new_empty(0) if t is None else t for t in tensors)
@@ -73,6 +80,8 @@ def quick_apply(function: Any) -> Callable[..., Any]:
     direct = super(torch.autograd.Function, function).apply
 
     def apply(*args: Any) -> Any:
-        return function.apply(*args) if torch.compiler.is_compiling() else direct(*args)
+        if torch.compiler.is_compiling():
+            return function.apply(*args)
+        return refuse_transforms() if transforms_active() else direct(*args)
 
     return apply
