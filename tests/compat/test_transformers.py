@@ -159,10 +159,3 @@ def test_a_patched_mlp_and_norm_compile_whole():
     layer, x = patch(build("gemma")).model.layers[0], randn(3, 32)
     both = nn.Sequential(layer.input_layernorm, LlamaRMSNorm(32).to(DEVICE), layer.mlp)
     assert_same(torch.compile(both, fullgraph=True, backend="aot_eager")(x), both(x))
-
-
-def test_torch_func_is_refused_by_name():
-    layer = patch(build("llama")).model.layers[0]
-    for module in (layer.input_layernorm, layer.mlp):
-        with pytest.raises(RuntimeError, match=r"torch\.func's transforms"):
-            torch.func.grad(lambda x, module=module: module(x).sum())(randn(3, 32))

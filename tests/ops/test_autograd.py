@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import tpnorm
@@ -109,6 +110,16 @@ def test_second_derivatives_are_refused(function):
     x = randn(2, 8, grad=True)
     with pytest.raises(RuntimeError, match="second derivative"):
         torch.autograd.grad(function(x).sum(), x, create_graph=True)
+
+
+@pytest.mark.parametrize("function", [tpnorm.rms_norm, tpnorm.swiglu])
+def test_transforms_and_tangents_are_refused(function):
+    x, message = randn(2, 8), r"torch\.func's transforms or forward-mode AD"
+    for transformed in (torch.vmap(function), torch.func.grad(lambda x: function(x).sum())):
+        with pytest.raises(RuntimeError, match=message):
+            transformed(x)
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match=message):
+        function(forward_ad.make_dual(x, x))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -5,10 +5,11 @@ import importlib
 import os
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 Backend = Literal["triton", "torch"] | None
 
@@ -63,11 +64,10 @@ def refuse_double_backward(name: str) -> None:
         raise RuntimeError(f"{name} has no second derivative, so create_graph=True cannot work")
 
 
-transforms_active = torch._C._are_functorch_transforms_active
-
-
-def refuse_transforms() -> NoReturn:
-    raise RuntimeError("tpnorm does not run under torch.func's transforms, such as grad and vmap")
+def refuse_transforms() -> None:
+    """For eager calls. A kernel cannot read a batched tensor, and would drop a tangent."""
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        raise RuntimeError("tpnorm does not run under torch.func's transforms or forward-mode AD")
 
 
 def fill_absent(tensors: Sequence[Any]) -> tuple[Tensor, ...]:
@@ -82,6 +82,7 @@ def quick_apply(function: Any) -> Callable[..., Any]:
     def apply(*args: Any) -> Any:
         if torch.compiler.is_compiling():
             return function.apply(*args)
-        return refuse_transforms() if transforms_active() else direct(*args)
+        refuse_transforms()
+        return direct(*args)
 
     return apply

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tpnorm.kernels.spec import GateSpec
 from tpnorm.ops import checks
-from tpnorm.ops.backend import Backend, uses_triton
+from tpnorm.ops.backend import Backend, refuse_transforms, uses_triton
 from tpnorm.ops.buffers import check_buffers, deliver, direct_target
 from tpnorm.ops.gated_autograd import apply_gated, run_forward
 
@@ -54,6 +54,7 @@ def _gated(
         return deliver(run_forward(spec, inputs), out)
     if needs_grad:
         return apply_gated(*inputs, spec)
+    refuse_transforms()
     return deliver(run_forward(spec, inputs, direct_target(out, inputs)), out)
 
 

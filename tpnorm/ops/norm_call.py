@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tpnorm.kernels.spec import NormSpec
 from tpnorm.ops import checks, norm_shortcut
-from tpnorm.ops.backend import Backend, refuse_transforms, transforms_active, uses_triton
+from tpnorm.ops.backend import Backend, refuse_transforms, uses_triton
 from tpnorm.ops.buffers import check_buffers, deliver, direct_target
 from tpnorm.ops.dropout import Seed, draw_seed, drop_threshold, split_seed
 from tpnorm.ops.norm_autograd import apply_compiled, apply_eager, run_forward
@@ -64,7 +64,7 @@ def fused_norm(
     """
     buffered = buffers[0] is not None or buffers[1] is not None or buffers[2] is not None
     compiling = torch.compiler.is_compiling()
-    if not compiling and transforms_active():
+    if not compiling:
         refuse_transforms()
     key, plain = None, (x, residual, vectors[1], vectors[2])
     simple = outputs < 3 and row_scale is seed is mask_source is vectors[0] is None
