@@ -5,6 +5,7 @@ torchrun --nproc-per-node 2 examples/custom_block.py
 Any number of ranks that divides 24 works. They use GPUs if there is one for each, or else the CPU.
 """
 
+import gc
 import os
 
 import torch
@@ -62,10 +63,8 @@ def main() -> None:
     tpnorm.testing.assert_gradient_parity(build, torch.randn(LENGTH, BATCH, HIDDEN, device=device))
     if dist.get_rank() == 0:
         print(f"Outputs and gradients match one process: tp={dist.get_world_size()}, {device.type}")
-    if device.type == "cpu":
-        # gloo's threads free the last collective's tensors, and abort if Python has begun to exit.
-        dist.barrier()
     dist.destroy_process_group()
+    gc.collect()  # frees the group: gloo's threads end with it, and can abort Python's exit if not
 
 
 if __name__ == "__main__":

@@ -1,7 +1,10 @@
 """Joins the ranks that torchrun started, on the best device that there is."""
 
+import atexit
+import gc
 import os
 import socket
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -29,6 +32,15 @@ def _let_ranks_share_gpus(rank: int) -> None:
         os.environ.setdefault("NCCL_IB_DISABLE", "1")
 
 
+def _let_gloo_finish() -> None:
+    """A gloo thread that frees a collective's tensors after Python has begun to exit aborts it.
+
+    The threads end with their group. DTensor's caches keep a mesh's groups, so those get time.
+    """
+    gc.collect()
+    time.sleep(0.2)
+
+
 @contextmanager
 def joined(timeout: float, use_gpu: bool) -> Iterator[torch.device]:
     """A default process group, NCCL or gloo, and this rank's device. One rank without torchrun."""
@@ -40,6 +52,9 @@ def joined(timeout: float, use_gpu: bool) -> Iterator[torch.device]:
         torch.cuda.set_device(device)
         if shares_gpu():
             _let_ranks_share_gpus(int(os.environ["RANK"]))
+    else:
+        atexit.unregister(_let_gloo_finish)
+        atexit.register(_let_gloo_finish)
     launched = "RANK" in os.environ
     dist.init_process_group(
         "nccl" if use_gpu else "gloo",
@@ -51,9 +66,6 @@ def joined(timeout: float, use_gpu: bool) -> Iterator[torch.device]:
     )
     yield device
     # Not after an error: the other ranks may be inside a collective, and this would wait for them.
-    if not use_gpu:
-        # gloo's threads free the last collective's tensors, and abort if Python has begun to exit.
-        dist.barrier()
     dist.destroy_process_group()
 
 
