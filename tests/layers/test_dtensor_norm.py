@@ -1,6 +1,7 @@
 """The norm modules on DTensor activations, against one process and torch's own plan."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from torch.distributed.tensor.parallel import (
     SequenceParallel,
     parallelize_module,
 )
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import tpnorm
 from tests.parity import (
@@ -303,3 +305,28 @@ def test_the_drop_in_for_transformers(placement):
     distribute_module(norm, tp_group("mesh"))
     forward, backward = _check(norm, whole, (5, 2, WIDTH), placement)
     assert forward == [] and count(backward, "allreduce") == placement.is_shard()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("used", [0, 1, 2])
+@pytest.mark.parametrize("offload", [False, True])
+def test_outputs_may_be_unused_and_activations_offloaded(used, offload):
+    x, upstream, grads = *randn(2, 5, WIDTH), []
+    for how, place in [("mesh", lambda t: _spread(t, Shard(0))), (None, torch.Tensor.detach)]:
+        leaf = place(x).requires_grad_()
+        with torch.autograd.graph.save_on_cpu(pin_memory=True) if offload else nullcontext():
+            out = _norm(how, tpnorm.ParallelAddNorm)(leaf, leaf, leaf)[used]
+        out.backward(place(upstream).detach())
+        grads.append(leaf.grad)
+    assert_same(grads[0].full_tensor(), grads[1])
+
+
+@pytest.mark.ranks(2)
+def test_backward_frees_the_residual():
+    x = _spread(randn(4, WIDTH), Shard(0))
+    y, h = _norm("mesh", tpnorm.AddRMSNorm)(x, x)
+    memory = StorageWeakRef(h._local_tensor.untyped_storage())
+    del h
+    assert not memory.expired()
+    y.backward(x.detach())
+    assert memory.expired()

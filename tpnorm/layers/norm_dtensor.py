@@ -6,7 +6,7 @@ the module's options, says whether the parameters' gradients are summed: they ar
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -47,23 +47,25 @@ class _ToLocal(torch.autograd.Function):
         return upstream[0] if ctx.place is None else _spread(upstream[0].contiguous(), *ctx.place)
 
 
-class _Watched(torch.autograd.Function):
-    """Saves the DTensors whose shards the kernel has saved: the `read` ones, and h.
+def _watch(node: Any, tensors: Sequence[Any]) -> None:
+    """Make the kernel's backward notice an in-place change of the DTensors that it needs.
 
-    An in-place change bumps the version of a DTensor and not that of its shard, so without this
-    backward would use the new values with no error.
+    Such a change bumps the version of a DTensor, but not that of the shard that autograd checks.
     """
+    if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+        return  # the hooks copy or recompute what is saved, and autograd checks nothing either
+    watched = [(t.detach(), t._version) for t in tensors if isinstance(t, DTensor)]
+    for alias, _ in watched:
+        delattr(alias, "_local_tensor")  # it is here for the version alone, and must keep no memory
 
-    @staticmethod
-    def forward(ctx: Any, y: Tensor, y1: Any, h: Any, *read: Any) -> Any:
-        results = tuple([t if t is None else t.detach() for t in (y, y1, h)])
-        ctx.save_for_backward(results[2], *read)
-        ctx.set_materialize_grads(False)
-        return results
+    def check(_: Any) -> None:
+        if any(alias._version != version for alias, version in watched):
+            raise RuntimeError(
+                "a DTensor that the norm's backward needs, its input or the residual that it "
+                "returned, has been modified by an inplace operation"
+            )
 
-    @staticmethod
-    def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
-        return *upstream, *[None for _ in ctx.saved_tensors[1:]]
+    node.register_prehook(check)
 
 
 class _Replicas:
@@ -127,9 +129,9 @@ def _like(x: DTensor, result: Tensor | None) -> Any:
 
 def _results(x: DTensor, local: tuple[Any, ...], read: tuple[Any, ...]) -> tuple[Any, Any, Any]:
     y, y1, h = [_like(x, result) for result in local]
-    if torch.compiler.is_compiling() or not y.requires_grad:
-        return y, y1, h
-    return _Watched.apply(y, y1, h, *[t.detach() for t in read if isinstance(t, DTensor)])
+    if y.requires_grad and not torch.compiler.is_compiling():
+        _watch(local[0].grad_fn, (h, *read))
+    return y, y1, h
 
 
 def _vectors(
