@@ -72,8 +72,7 @@ def test_under_fsdp2(kind, dp, tiny, tmp_path):
             fully_shard(unit, mesh=grid(dp)["dp"], mp_policy=MixedPrecisionPolicy(torch.bfloat16))
 
     for name in ("llama2", "qwen3"):
-        place = {"tp_group": tp_group(kind, dp), "device": DEVICE}
-        model = Llama.from_pretrained(tiny / name, prepare=shard, **place)
+        model = Llama.from_pretrained(tiny / name, tp_group=tp_group(kind, dp), prepare=shard)
         with torch.no_grad():
             model(batch(37, DEVICE)[0])  # leaves the root's weights gathered, in bfloat16
         model.save_pretrained(tmp_path / name)

@@ -182,7 +182,7 @@ class Llama(ParallelModule):
 
     def _check_batch(self, input_ids: Tensor, labels: Tensor | None) -> None:
         """All at the start, so that the host waits for the device only before it has work."""
-        device, size = self.embedding.weight.device, self.config.vocab_size
+        device, size = self.embedding.weight.device, self._built_from.vocab_size
         checks.check_ids("input_ids", input_ids, device)
         if input_ids.dim() != 2 or not input_ids.numel():
             raise ValueError(
@@ -219,7 +219,7 @@ class Llama(ParallelModule):
         return tokens
 
     def _whole_logits(self, y: Tensor, weight: Tensor) -> Tensor:
-        group, size = self._group, self.config.vocab_size
+        group, size = self._group, self._built_from.vocab_size
         if self.sequence_parallel:
             y = gather_sequence(y, group, grad="sum", seq_dim=self.seq_dim)
         else:
@@ -280,7 +280,7 @@ class Llama(ParallelModule):
             return linear_cross_entropy(
                 y, weight, arranged(targets, IGNORE_INDEX), tp_group=self._group,
                 sequence_parallel=self.sequence_parallel, seq_dim=self.seq_dim,
-                vocab_size=self.config.vocab_size, backend=self.backend, _checked=True,
+                vocab_size=self._built_from.vocab_size, backend=self.backend, _checked=True,
                 reduction="mean" if num_items_in_batch is None else "sum",
             )  # fmt: skip
 

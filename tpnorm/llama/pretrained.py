@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from tpnorm.layers.base import Device
 from tpnorm.llama import files
@@ -193,7 +194,7 @@ def build(
     **options: Any,
 ) -> Model:
     """See `Llama.from_pretrained`."""
-    group = as_group(tp_group)
+    group, chosen = as_group(tp_group), device is not None
     if prepare is not None and not callable(prepare):
         raise TypeError(f"prepare must be a function of the model, got {type(prepare).__name__}")
     if device is None:
@@ -212,10 +213,12 @@ def build(
         # Whatever the config rules out is refused before the weights are downloaded.
         config = read_config(resolve(name_or_dir, revision=revision, weights=False), overrides)
         model = constructor(config, tp_group=group, device="meta", **options)
-        folder = resolve(name_or_dir, revision=revision)
     if prepare is not None:
         prepare(model)  # it may hold collectives
+        meshes = [p.device_mesh for p in model.parameters() if isinstance(p, DTensor)]
+        device = torch.device(meshes[0].device_type) if meshes and not chosen else device
     with Peers.of(model, device).agreeing():
+        folder = resolve(name_or_dir, revision=revision)
         model.to_empty(device=device)
     load_weights(model, folder)
     return model

@@ -72,9 +72,9 @@ def gradient_entries(module: nn.Module) -> list[Entry]:
 def gather_whole(tensor: Any, layout: Layout, group: Group) -> Tensor:
     """A new, unsharded copy of a parameter or of its gradient."""
     on_mesh = isinstance(tensor, DTensor) and group.mesh is not None
-    if isinstance(tensor, DTensor) and tensor.device_mesh.ndim > 1:
-        # FSDP2's axis by itself: asked for both at once, torch warns of inconsistent results.
-        tensor = tensor.redistribute(placements=(Replicate(), *tensor.placements[1:]))
+    for done in range(1, tensor.device_mesh.ndim if isinstance(tensor, DTensor) else 0):
+        # An axis at a time: asked for several at once, torch warns of inconsistent results.
+        tensor = tensor.redistribute(placements=[Replicate()] * done + [*tensor.placements[done:]])
     whole = (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
     if layout.dim is not None and group.size > 1 and not on_mesh:
         size = layout.stored_shape[layout.dim]
