@@ -1,5 +1,6 @@
 """`assert_gradient_parity` passes right modules, and says what is wrong with others."""
 
+import dataclasses
 import re
 
 import pytest
@@ -137,6 +138,9 @@ def test_nested_and_keyword_inputs():
     with pytest.raises(AssertionError, match=r"input shift is off by \S+ never reduced"):
         assert_gradient_parity(lambda g: _Conditioned(g, lambda x, _: x), inputs, kwargs=kwargs)
     assert kwargs["shift"].grad is None
+    boxed = dataclasses.make_dataclass("Box", ["shift"])(**kwargs)
+    with pytest.raises(ValueError, match=r"input 1\.shift requires a gradient"):
+        assert_gradient_parity(_Custom, (inputs[0], boxed))
 
 
 @pytest.mark.ranks(2)

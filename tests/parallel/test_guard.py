@@ -68,3 +68,15 @@ def test_data_parallelism_over_the_whole_world_is_refused():
             DistributedDataParallel(build())(x.to(DEVICE))
         with pytest.raises(ValueError, match=f"FSDP2 {message}"):
             fully_shard(build(), mesh=grid()["tp"])
+
+
+class _Student(torch.nn.Linear):
+    def forward(self, x, teacher):
+        return super().forward(x) - teacher(x)
+
+
+@pytest.mark.ranks(2)
+def test_ddp_may_call_layers_that_it_does_not_own():
+    teacher = tpnorm.SwiGLUMLP(8, 16, tp_group=tp_group("group"), device=DEVICE)
+    student, x = _Student(8, 8, device=DEVICE), torch.ones(2, 8, device=DEVICE)
+    assert_same(DistributedDataParallel(student)(x, teacher), student(x, teacher))

@@ -57,10 +57,14 @@ def test_killed_at_random_moments(tmp_path, tiny):
     assert checkpoints(out) == [f"step-{steps:08d}"]
 
 
+def _as_in_the_foreground():
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 @pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "SIGINT"])
 def test_a_signal_to_one_rank_saves_and_stops_all(tmp_path, tiny, sent):
     flags = [*tiny, "--dropout", 0.2]
-    with Job(2, *flags, *FOREVER, "--out", tmp_path) as job:
+    with Job(2, *flags, *FOREVER, "--out", tmp_path, prepare=_as_in_the_foreground) as job:
         job.wait_until(lambda: steps_done(tmp_path) >= 2)
         os.kill(job.ranks[1].pid, sent)
         assert job.wait() == [143, 143], job.output()

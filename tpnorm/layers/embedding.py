@@ -64,7 +64,7 @@ class VocabParallelEmbedding(ParallelModule):
 
     def forward(self, input_ids: Tensor, *, _checked: bool = False) -> Tensor:
         group, weight = self._group, to_local(self.weight)
-        guard_ddp(group)
+        guard_ddp(weight, group)
         if not _checked:
             checks.check_ids("input_ids", input_ids, weight.device)
             debug.check_replicated("input_ids", input_ids, group)

@@ -109,7 +109,7 @@ class _Linear(ParallelModule):
 
     def _plan(self, x: Tensor, weight: Tensor, width: int, *rest: Any) -> Plan:
         """Check `x`, and plan the product. `rest` are the plan's optional fields."""
-        guard_ddp(self._group)
+        guard_ddp(weight, self._group)
         shape = checks.check_input("x", x)
         if shape[-1] != width:
             raise ValueError(f"x must end in {width} features on this rank, got {tuple(shape)}")

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -48,15 +48,17 @@ def _check_apart(tool: str, replicas: list[int], group: Group, argument: str) ->
         )
 
 
-def guard_ddp(group: Group) -> None:
+def guard_ddp(shard: Tensor, group: Group) -> None:
     """Call in forward, which is when a layer first hears of DDP."""
     if group.size == 1 or torch.compiler.is_compiling():
         return
     ddp: Any = DistributedDataParallel._get_active_ddp_module()
-    if ddp is not None and group.name not in vars(ddp).setdefault("_tp_groups", set()):
+    if ddp is None or group.name in vars(ddp).setdefault("_checked_tp_groups", set()):
+        return
+    if any(shard is parameter for parameter in ddp._module_parameters):  # not, say, a teacher's
         replicas = dist.get_process_group_ranks(ddp.process_group)
         _check_apart("DDP", replicas, group, "process_group=mesh.get_group('dp')")
-        ddp._tp_groups.add(group.name)
+        ddp._checked_tp_groups.add(group.name)
 
 
 def guard_fsdp(module: nn.Module, sharding: Sharding) -> None:

@@ -30,9 +30,16 @@ def relative_error(got: Tensor, want: Tensor, floor: float = 0.0) -> float:
     return float(difference / want.norm().clamp(min=floor)) if difference else 0.0
 
 
+def _errors(pair: Pair) -> tuple[float, float]:
+    """With the floor and without. Few values may be rounding noise that doubles by chance."""
+    got, want, _, floor = pair
+    error = relative_error(got, want, floor)
+    return error, relative_error(got, want) if floor and want.count_nonzero() >= 8 else error
+
+
 def mismatches(pairs: Mapping[str, Pair], group: Group, tolerance: float) -> list[str]:
     """In words, and the same on every rank."""
-    local = [[relative_error(p.got, p.want, f) for f in (p.floor, 0.0)] for p in pairs.values()]
+    local = [_errors(pair) for pair in pairs.values()]
     errors = torch.tensor(comm.gather_objects(local, group), dtype=torch.float64).amax(0).tolist()
     found = []
     for (name, pair), (error, unfloored) in zip(pairs.items(), errors, strict=True):

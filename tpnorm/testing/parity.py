@@ -96,6 +96,9 @@ def compare(
             x.requires_grad_()
     own = [_own(x, dim, group) for x, dim in zip(inputs, dims, strict=True)]
     leaves, shards = (tree_map_only(Tensor, _leaf, (args, kwargs)) for args in (inputs, own))
+    for (name, leaf), (_, shard) in zip(_inputs(*leaves), _inputs(*shards), strict=True):
+        if leaf is shard and leaf.requires_grad:
+            raise ValueError(f"{name} requires a gradient: pass it in a tuple, list or dict")
 
     with _seeded(_RUN_SEED, device):
         want = _call(whole, leaves)

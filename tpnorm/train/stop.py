@@ -15,6 +15,8 @@ class StopRequest:
 
     def __enter__(self) -> "StopRequest":
         self.previous = {n: signal.signal(n, self._note) for n in (signal.SIGTERM, signal.SIGINT)}
+        if self.previous[signal.SIGINT] is signal.SIG_IGN:  # as in a script's background job
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
         return self
 
     def __exit__(self, *error: Any) -> None:
