@@ -173,6 +173,7 @@ def test_files_are_synced_before_the_rename(tmp_path, tiny, monkeypatch):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_format_1_still_opens(tmp_path, ranks):
     """Never write this fixture again: a new format gets a new one beside it."""
+    pytest.importorskip("safetensors")
     out = shutil.copytree(FIXTURE / "format-1/run", tmp_path / "run")
     record = json.loads((FIXTURE / "format-1/expected.json").read_text())
     flags = ["--model", FIXTURE / "format-1/model", "--data", TEXT, *record["flags"].split()]

@@ -53,9 +53,9 @@ def test_a_held_out_loss_that_is_not_finite_stops_it(tmp_path, tiny, monkeypatch
 
 
 def test_what_would_spoil_it_is_refused_before_training(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "safetensors", None)
     shutil.copy(TEXT, tmp_path)
     flags = ["--data", tmp_path, "--steps", 1, "--out", tmp_path / "run"]
     assert "is in --data" in refusal(*flags, "--export", tmp_path)
-    monkeypatch.setitem(sys.modules, "safetensors", None)
     assert "need safetensors" in refusal(*flags, "--export", tmp_path / "export")
     assert not (tmp_path / "run/metrics.jsonl").exists()

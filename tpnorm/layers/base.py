@@ -49,16 +49,11 @@ class ParallelModule(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         guard_plain_shards(self._sharding, destination, prefix)
 
-    # FSDP2 sets this when it has cut the parameters, and tells an inner module nothing else.
-
-    @property
-    def _is_fsdp_managed_module(self) -> bool:
-        return self.__dict__.get("_is_fsdp_managed_module", False)
-
-    @_is_fsdp_managed_module.setter
-    def _is_fsdp_managed_module(self, managed: bool) -> None:
-        guard_fsdp(self, self._sharding)
-        self.__dict__["_is_fsdp_managed_module"] = managed
+    def __setattr__(self, name: str, value: Any) -> None:
+        # FSDP2 sets this when it has cut the parameters, and tells an inner module nothing else.
+        if name == "_is_fsdp_managed_module":
+            guard_fsdp(self, self._sharding)
+        super().__setattr__(name, value)
 
     def reset_parameters(self) -> None:
         """Initialise as the constructor does."""

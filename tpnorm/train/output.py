@@ -31,11 +31,11 @@ def _make_folder(flag: str, folder: Path) -> None:
 def _check_export(args: Namespace) -> None:
     """An export replaces only an earlier export."""
     folder = args.export
-    require("safetensors")
     if any(folder.resolve() == path.resolve() for path in args.data or ()):
         raise ValueError(f"--export {folder} is in --data, which the tokenizer's files would join")
     if args.model not in PRESETS and folder.resolve() == Path(args.model).expanduser().resolve():
         raise ValueError(f"--export {folder} would overwrite --model")
+    require("safetensors")
     _make_folder("--export", folder)
     if not (folder / EXPORT_MARK).exists() and (names := replaced_files(folder, True)):
         raise ValueError(
