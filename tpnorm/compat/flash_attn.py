@@ -29,7 +29,7 @@ def _one_per_row(rowscale: Tensor, x: Tensor) -> Tensor:
 
 
 def _copied_to(buffer: Tensor | None, result: Tensor) -> Tensor:
-    """`result` and its history in the buffer's memory. The buffer itself gains no history."""
+    """Fill the buffer, which gains no history, and return `result`'s values with theirs."""
     if buffer is None:
         return result
     if not torch.compiler.is_compiling():
@@ -78,10 +78,9 @@ def layer_norm_fn(
         rowscale = _one_per_row(rowscale, x)
 
     # The kernels write to a buffer only where no gradient is recorded. Otherwise it gets a copy.
-    copies = False
-    if (out is not None or residual_out is not None) and torch.is_grad_enabled():
-        tensors = (x, weight, bias, residual, x1, weight1, bias1, rowscale, out, residual_out)
-        copies = any([isinstance(t, Tensor) and t.requires_grad for t in tensors])
+    copies = (out is not None or residual_out is not None) and checks.records_grad(
+        x, weight, bias, residual, x1, weight1, bias1, rowscale, out, residual_out
+    )
     if copies:
         with torch.no_grad():
             buffers = {"out": (out, out_dtype), "residual_out": (residual_out, sum_dtype)}

@@ -8,13 +8,9 @@ from tpnorm.ops import checks, norm
 __all__ = ["RMSNorm", "rms_norm", "rms_norm_add"]
 
 
-def _recorded(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any([getattr(t, "requires_grad", False) for t in tensors])
-
-
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float = 1e-6) -> Tensor:
     """RMSNorm over the last dimension."""
-    if _recorded(x, weight):  # backward keeps a copy, since `rms_norm_add` may go on to change x
+    if checks.records_grad(x, weight):  # backward keeps a copy, as `rms_norm_add` may change x
         return norm.add_rms_norm(x, None, weight, eps=eps)[0]
     return norm.rms_norm(x, weight, eps=eps)
 
@@ -22,7 +18,7 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float = 1e-6) -> Tensor:
 def rms_norm_add(x: Tensor, y: Tensor, weight: Tensor | None, eps: float = 1e-6) -> Tensor:
     """Does `x += y`, and returns the RMSNorm of the new `x`."""
     checks.check_operand("y", y, checks.check_input("x", x), x)
-    if not _recorded(x, y, weight):
+    if not checks.records_grad(x, y, weight):
         return norm.add_rms_norm(x, y, weight, eps=eps, residual_dtype=x.dtype, residual_out=x)[0]
     # Backward keeps the sum apart from x, which the next call is free to add to again.
     normed, total = norm.add_rms_norm(x, y, weight, eps=eps, residual_dtype=x.dtype)

@@ -108,6 +108,13 @@ def check_ids(name: str, ids: Tensor, device: torch.device) -> None:
         raise ValueError(f"{name} is on {ids.device}, but the weights are on {device}")
 
 
+def records_grad(*tensors: object) -> bool:
+    """Whether autograd would record a call on these, some of which may be absent."""
+    return torch.is_grad_enabled() and any(
+        [isinstance(t, Tensor) and t.requires_grad for t in tensors]
+    )
+
+
 def can_read(tensor: Tensor) -> bool:
     """Whether the host may look at the values: not while compiling or capturing a CUDA graph."""
     if torch.compiler.is_compiling() or tensor.is_meta:

@@ -96,8 +96,10 @@ def compare(
             x.requires_grad_()
     own = [_own(x, dim, group) for x, dim in zip(inputs, dims, strict=True)]
     leaves, shards = (tree_map_only(Tensor, _leaf, (args, kwargs)) for args in (inputs, own))
-    for (name, leaf), (_, shard) in zip(_inputs(*leaves), _inputs(*shards), strict=True):
-        if leaf is shard and leaf.requires_grad:
+    both = zip(_inputs(*leaves), _inputs(*shards), strict=True)
+    tracked = [(name, leaf, shard) for (name, leaf), (_, shard) in both if leaf.requires_grad]
+    for name, leaf, shard in tracked:
+        if leaf is shard:
             raise ValueError(f"{name} requires a gradient: pass it in a tuple, list or dict")
 
     with _seeded(_RUN_SEED, device):
@@ -116,11 +118,10 @@ def compare(
     parameters = _parameter_pairs(whole, sharded, group)
     floor = max([pair.floor for pair in parameters.values()], default=0.0)
     split_inputs = {f"input {index}": dim for index, dim in enumerate(dims)}
-    for (name, leaf), (_, shard) in zip(_inputs(*leaves), _inputs(*shards), strict=True):
-        if leaf.requires_grad:
-            grad, dim = _grad(leaf), split_inputs.get(name)
-            pair = Pair(_grad(shard), _own(grad, dim, group), dim is None)
-            pairs[f"gradient of {name}"] = pair if grad.any() else pair._replace(floor=floor)
+    for name, leaf, shard in tracked:
+        grad, dim = _grad(leaf), split_inputs.get(name)
+        pair = Pair(_grad(shard), _own(grad, dim, group), dim is None)
+        pairs[f"gradient of {name}"] = pair if grad.any() else pair._replace(floor=floor)
     if tolerance is None:
         half = any(t.dtype in _HALF for t in (*whole.parameters(), *want.values()))
         tolerance = 5e-2 if half else 1e-5
