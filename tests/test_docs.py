@@ -36,6 +36,11 @@ def test_sample_runs(sample, monkeypatch):
     exec(sample, {"__name__": "sample"})
 
 
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/migrating.md"])
+def test_samples_are_found(page):
+    assert _blocks(ROOT / page, "python")
+
+
 def _run_page(name):
     samples = _blocks(ROOT / "docs" / name, "python|py")
     namespace = {"__name__": "sample"}

@@ -74,8 +74,8 @@ def _arguments(value):
                 yield parameter.name
 
 
-def _code_in_docs():
-    text = "\n".join(page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
+def _code_in_docs(*more):
+    text = "\n".join(page.read_text() for page in (*ROOT.glob("docs/*.md"), *more))
     return "\n".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))
 
 
@@ -91,7 +91,8 @@ def test_every_public_name_and_argument_is_documented():
 
 
 def test_docs_and_examples_import_only_public_names():
-    text = "\n".join([_code_in_docs(), *(p.read_text() for p in ROOT.glob("examples/*.py"))])
+    code = _code_in_docs(ROOT / "README.md")
+    text = "\n".join([code, *(p.read_text() for p in ROOT.glob("examples/*.py"))])
     imports = re.findall(r"^from (tpnorm[\w.]*) import (.*)", text, re.M)
     used = {(module, name) for module, names in imports for name in names.split(", ")}
     assert used and not used - set(_public())

@@ -65,7 +65,7 @@ def test_saved_at_one_size_and_loaded_at_another(kind, tiny, tmp_path):
 @pytest.mark.parametrize(("kind", "dp"), [("mesh", 2), ("group", 2), ("none", 4)])
 def test_under_fsdp2(kind, dp, tiny, tmp_path):
     def shard(model):
-        with pytest.raises(ValueError, match="meta device"):
+        with pytest.raises(ValueError, match="meta device: call to_empty"):
             model.save_pretrained(tmp_path)
         model.layers[0] = checkpoint_wrapper(model.layers[0])
         for unit in (*model.layers, model):
