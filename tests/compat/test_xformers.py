@@ -63,7 +63,7 @@ def test_a_refused_call_leaves_x_alone():
 
 @pytest.mark.gpu
 def test_against_xformers():
-    peer = pytest.importorskip("xformers.ops")
+    peer = pytest.importorskip("xformers.ops.rmsnorm")
     x, y, weight = randn(6, 256), randn(6, 256), randn(256)
     twin = x.clone()
     with torch.no_grad():

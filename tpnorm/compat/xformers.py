@@ -1,4 +1,4 @@
-"""Stands in for the RMSNorm of `xformers.ops`, and adds a backward."""
+"""Stands in for the RMSNorm of `xformers.ops.rmsnorm`, and adds a backward."""
 
 import torch
 from torch import Tensor, nn
