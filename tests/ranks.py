@@ -19,6 +19,13 @@ import torch
 TIMEOUT = 240
 MOST_SHARERS = 4  # Ranks on one GPU take turns. Larger worlds would crawl, and stay on the CPU.
 
+# Forked ranks skip seconds of imports. But an import may start CUDA's driver, which does not
+# survive a fork. conftest comes first: Triton reads its interpreter setting once, at import.
+context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+context.set_forkserver_preload(
+    ["tests.conftest", "tests.train.jobs", "torch._dynamo", "torch.distributed.tensor._ops"]
+)
+
 
 def free_port():
     with socket.socket() as probe:
@@ -26,7 +33,9 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _serve(rank, size, port, pipe, on_cpu):
+def _serve(rank, size, port, pipe, on_cpu, environment):
+    os.environ.clear()
+    os.environ.update(environment)
     if on_cpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), RANK=str(rank))
@@ -65,12 +74,12 @@ class Pools:
 
     def _start(self, size):
         self.close()
-        context, port = multiprocessing.get_context("spawn"), free_port()
+        port = free_port()
         on_cpu = size > MOST_SHARERS * torch.cuda.device_count()
         for rank in range(size):
             ours, theirs = context.Pipe()
             process = context.Process(
-                target=_serve, args=(rank, size, port, theirs, on_cpu), daemon=True
+                target=_serve, args=(rank, size, port, theirs, on_cpu, {**os.environ}), daemon=True
             )
             process.start()
             theirs.close()

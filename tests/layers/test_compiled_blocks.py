@@ -23,9 +23,8 @@ def test_block_compiles_whole(kind, coalesce):
     if coalesce:
         tpnorm.coalesce_grad_reduce(sharded)
     # Compiled code draws its seeds in another way than eager code, so both are compiled.
-    whole, sharded = (
-        torch.compile(m, fullgraph=True, backend="aot_eager") for m in (whole, sharded)
-    )
+    whole = torch.compile(whole, fullgraph=True, backend="eager")
+    sharded = torch.compile(sharded, fullgraph=True, backend="aot_eager")
     assert_parity(whole, sharded, randn(8, 2, HIDDEN))
 
 

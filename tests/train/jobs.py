@@ -1,7 +1,6 @@
 """Runs the trainer's `main` on real processes, without the cost of a torchrun."""
 
 import json
-import multiprocessing
 import os
 import sys
 import tempfile
@@ -14,16 +13,12 @@ import torch
 from tqdm import tqdm
 
 import tpnorm
-from tests.ranks import TIMEOUT, free_port
+from tests.ranks import TIMEOUT, context, free_port
 from tpnorm.train import main
 
 ROOT = Path(__file__).parents[2]
 FIXTURE = Path(__file__).parent / "fixture"
 TEXT = FIXTURE / "text.txt"
-
-# An import may start CUDA's driver, which does not survive a fork.
-_context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-_context.set_forkserver_preload([__name__, "torch._dynamo", "torch.distributed.tensor._ops"])
 
 
 def save_tiny_model(folder, seed=0, **changes):
@@ -72,7 +67,7 @@ class Job:
             log.touch()
             own = {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)}
             arguments = (own, log, [str(argument) for argument in argv], prepare)
-            self.ranks.append(_context.Process(target=_rank, args=arguments))
+            self.ranks.append(context.Process(target=_rank, args=arguments))
             self.ranks[-1].start()
 
     def __enter__(self):
