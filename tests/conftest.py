@@ -1,5 +1,6 @@
 """One suite for every machine. Without a GPU, the Triton kernels run under the interpreter."""
 
+import importlib.util
 import os
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 from tests.ranks import Pools
 
-if not torch.cuda.is_available():
+if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)

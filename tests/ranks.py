@@ -4,7 +4,7 @@ They use gloo without a GPU, and NCCL with one. Ranks that share a GPU prove cor
 """
 
 import faulthandler
-import importlib.util
+import importlib
 import multiprocessing
 import os
 import socket
@@ -47,7 +47,7 @@ def _serve(rank, size, port, pipe, on_cpu, environment):
     from tpnorm.train.world import joined
 
     interpreter = os.environ.get("TRITON_INTERPRET")
-    if interpreter and importlib.util.find_spec("triton"):
+    if interpreter:
         importlib.import_module("triton.language")  # it reads the setting once, here
 
     with joined(TIMEOUT, torch.cuda.is_available()):

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tpnorm
+from tests.ops.accuracy import needs_triton
 from tests.parity import DEVICE, KINDS, assert_same, keeping_shape, own, randn, run, tp_group, twins
 from tests.reference import assert_matches
 from tpnorm.testing import assert_gradient_parity
@@ -80,6 +81,7 @@ def test_reduce_grad_false_leaves_the_local_gradient():
     assert_same(run(sharded, x, upstream)[2], run(whole, x, upstream)[2])
 
 
+@needs_triton
 @pytest.mark.ranks(2, interpret=True)
 def test_kernels_wait_for_the_results_of_functional_collectives():
     """torch's own parallel styles hand these on, as inputs and as gradients."""

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import tpnorm
+from tests.ops.accuracy import needs_triton
 from tests.parity import DEVICE, KINDS, assert_same, randomise, tp_group, twins
 
 SIZES = {"vocab_size": 33, "hidden_size": 48, "intermediate_size": 72, "num_hidden_layers": 2}
@@ -120,6 +121,7 @@ def test_micro_batches_with_1_and_9_targets_add_up_to_one_batch():
     assert_same(tpnorm.full_grads(sharded), tpnorm.full_grads(whole))
 
 
+@needs_triton
 @pytest.mark.ranks(2, interpret=True)
 def test_the_kernels_run_on_every_rank():
     fields = {"num_attention_heads": 4, "num_key_value_heads": 2, "residual_dropout": 0.1}
