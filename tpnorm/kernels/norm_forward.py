@@ -137,9 +137,11 @@ def norm_forward_kernel(
             if Y1 is not None:
                 tl.store(Y1 + row * C.width + column, _affine(normed, W1, B1, column, C), mask)
         if STATS is not None:
-            tl.store(STATS + row, rstd, live & (piece == 0))
+            # Compared as a block: Triton 3.9's interpreter broadcasts a scalar's result as an int.
+            once = live & (piece[None, None] == 0)
+            tl.store(STATS + row, rstd, once)
             if C.centered:
-                tl.store(STATS + rows + row, mean, live & (piece == 0))
+                tl.store(STATS + rows + row, mean, once)
 
 
 @functools.cache
