@@ -298,11 +298,16 @@ class _ResidualNorm(_Norm):
             vectors = {**self._vectors(), "gate": gate, "scale": scale, "shift": shift}
             inputs = NormInputs(x, residual, x_bias=x_bias, row_scale=row_scale, x1=x1, **vectors)
             return norm_of_dtensor(self._sharding, self._options(row_offset), inputs, buffers)
-        x_bias = self._x_bias(x_bias, x)
+        if x_bias is not None:
+            x_bias = self._x_bias(x_bias, x)
         vectors = stand_ins(self._sharding, self._vectors())
         options, seed = self._place_mask(x, row_offset)
-        inputs = NormInputs(x, residual, x_bias=x_bias, row_scale=row_scale, x1=x1, **vectors)
-        return fused_norm(options, self._modulated(inputs, modulation), seed, buffers)
+        inputs = NormInputs(x, residual, vectors["weight"], vectors["bias"], x_bias, row_scale)
+        if options.two_outputs:
+            inputs = inputs._replace(x1=x1, weight1=vectors["weight1"], bias1=vectors["bias1"])
+        if modulation is not None:
+            inputs = self._modulated(inputs, modulation)
+        return fused_norm(options, inputs, seed, buffers)
 
 
 class AddNorm(_ResidualNorm):

@@ -49,18 +49,22 @@ def fused_norm(
 ) -> tuple[Tensor, Any, Any]:
     """y, y1 and h, with None for those that `options` do not ask for."""
     refuse_transforms()
+    compiling = torch.compiler.is_compiling()
+    if seed is None and buffers is None and not compiling and torch.is_grad_enabled():
+        known = shortcut.find(options, inputs)
+        if known is not None:
+            return autograd.apply_known(
+                inputs.x, inputs.residual, inputs.weight, inputs.bias, known
+            )
+
     if inputs.row_scale is not None:
         inputs = inputs._replace(row_scale=one_per_row(inputs.row_scale, inputs.x))
     if modulation := modulation_of(inputs.gate, inputs.scale, inputs.shift):
         batch_dim = 0 if options.seq_dim == 1 else None  # seq_dim=0 may be a mere default
         gate, scale, shift = one_per_sample(modulation, inputs.x, batch_dim)
         inputs = inputs._replace(gate=gate, scale=scale, shift=shift)
-    compiling, needs_grad = torch.compiler.is_compiling(), records_grad(*inputs)
+    needs_grad = records_grad(*inputs)
     if needs_grad and buffers is None and not compiling:
-        if seed is None and (known := shortcut.find(options, inputs)):
-            return autograd.apply_known(
-                inputs.x, inputs.residual, inputs.weight, inputs.bias, known
-            )
         return autograd.apply_eager(*inputs, options, seed)
 
     spec, inputs = check(options, inputs)
