@@ -174,6 +174,37 @@ def test_the_trainer_uses_no_private_attribute_of_the_library():
     ]
 
 
+# These know nothing of a model, so the trainer may share them with the library.
+PLUMBING = {
+    "tpnorm.fused.loss": {"IGNORE_INDEX"},
+    "tpnorm.ops.backend": {"uses_triton"},
+    "tpnorm.ops.checks": {"check_id_range"},
+    "tpnorm.ops.fp8.formats": {"check_fp8_device"},
+    "tpnorm.parallel": {"comm", "debug"},
+    "tpnorm.parallel.agreement": {"Peers"},
+    "tpnorm.parallel.group": {"Group"},
+    "tpnorm.parallel.parameters": {"as_gradient", "describe"},
+}
+
+
+def test_the_trainer_reaches_the_layers_by_public_names():
+    public = {name for module, name in _public() if module == "tpnorm"}
+    of_layers = {"kernels", "ops", "graphs", "parallel", "fused", "layers"}
+    imports = [
+        (node.module, alias.name)
+        for path, node in _nodes()
+        if path.parts[1] == "train" and isinstance(node, ast.ImportFrom)
+        if of_layers.intersection(_imported_parts(path, node))
+        for alias in node.names
+    ]
+    assert ("tpnorm.graphs.step", "graph_step") in imports
+    assert not [
+        f"{module}.{name}"
+        for module, name in imports
+        if name not in public | PLUMBING.get(module, set())
+    ]
+
+
 def test_no_forward_takes_a_private_keyword():
     """Whatever a module needs must also reach it through a wrapper that knows nothing of tpnorm."""
     arguments = [

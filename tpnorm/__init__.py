@@ -28,7 +28,7 @@ from tpnorm.ops.norm.api import (
 )
 from tpnorm.ops.token_layout import TokenLayout
 from tpnorm.parallel.clipping import clip_grad_norm_
-from tpnorm.parallel.coalescing import coalesce_grad_reduce
+from tpnorm.parallel.coalescing import coalesce_grad_reduce, compile_forward
 from tpnorm.parallel.collectives import (
     copy_to_group,
     gather_sequence,
@@ -39,7 +39,7 @@ from tpnorm.parallel.collectives import (
 from tpnorm.parallel.own_shards import shard_parameter
 from tpnorm.parallel.parameters import to_local
 from tpnorm.parallel.replication import replicate
-from tpnorm.parallel.state import full_grads, full_state_dict, load_full_state_dict
+from tpnorm.parallel.state import full_grads, full_state_dict, load_full_state_dict, local_shards
 
 __version__ = "0.1.0"
 
@@ -66,6 +66,7 @@ __all__ = [
     "add_rms_norm",
     "clip_grad_norm_",
     "coalesce_grad_reduce",
+    "compile_forward",
     "copy_to_group",
     "dropout_mask",
     "full_grads",
@@ -77,6 +78,7 @@ __all__ = [
     "linear_cross_entropy",
     "linear_log_probs",
     "load_full_state_dict",
+    "local_shards",
     "merge_lora",
     "no_host_reads",
     "parallel_add_norm",

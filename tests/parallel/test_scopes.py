@@ -146,6 +146,21 @@ def test_a_checkpoint_around_a_compiled_forward(reentrant):
     assert_parity(whole, sharded, randn(8, 2, HIDDEN))
 
 
+@pytest.mark.ranks(2, lane="compile")
+def test_a_compiled_forward_has_one_all_reduce_for_its_norms():
+    torch.compiler.reset()
+    whole, sharded = twins(lambda g: Stack(g, dropout_p=0.0), tp_group("group"))
+    tpnorm.coalesce_grad_reduce(sharded)
+    block = sharded.blocks[1]
+    block.forward = tpnorm.compile_forward(block, backend="aot_eager")
+    assert_parity(whole, sharded, randn(8, 2, HIDDEN))
+    out = sharded(randn(4, 2, HIDDEN))
+    with recording() as events:
+        out.backward(torch.randn_like(out))
+    assert count(events, "_c10d_functional::all_reduce") == 1  # in the graph
+    assert count(events, "allreduce") == 1  # for the rest
+
+
 class _Nested(nn.Module):
     def __init__(self, group, depth):
         super().__init__()

@@ -90,6 +90,21 @@ def test_a_packed_dtensor_is_the_same_whole_at_any_size():
     assert_same(got, dict(whole.state_dict()), 0)
 
 
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize(("kind", "dp"), [("group", 1), ("mesh", 2), ("group", 2)])
+def test_local_shards_are_boxes_of_one_process_weights(kind, dp):
+    wholes, model = _seeded_llama(None).state_dict(), _seeded_llama(tp_group(kind, dp))
+    if dp > 1:
+        fully_shard(model, mesh=grid(dp)["dp"])
+    shards = tpnorm.local_shards(model)
+    assert {shard.name for shard in shards} == wholes.keys()
+    for name, tensor, whole_shape, offsets in shards:
+        local = tpnorm.to_local(tensor)
+        box = tuple(slice(at, at + size) for at, size in zip(offsets, local.shape, strict=True))
+        assert whole_shape == wholes[name].shape
+        assert torch.equal(local, wholes[name][box])
+
+
 def test_a_bad_state_changes_nothing():
     mlp = tpnorm.SwiGLUMLP(4, 6)
     before = tpnorm.full_state_dict(mlp)

@@ -1,5 +1,7 @@
 """Scopes in which all summed gradients share one all-reduce."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -66,7 +68,7 @@ def _has_nothing_to_sum(module: nn.Module) -> bool:
     return sharding is None or not sharding.replicated or not sharding.sums_gradients
 
 
-def shared_sum(module: nn.Module) -> SharedSum:
+def _shared_sum(module: nn.Module) -> SharedSum:
     """A scope, still to be opened, for all that is summed under `module`."""
     requests: list[Request] = []
     if torch.is_grad_enabled():
@@ -75,7 +77,7 @@ def shared_sum(module: nn.Module) -> SharedSum:
 
 
 def _open_scope(module: Any, args: Any) -> None:
-    scope = shared_sum(module)
+    scope = _shared_sum(module)
     scopes.enter(module, scope)
     scope.open()
 
@@ -104,3 +106,22 @@ def coalesce_grad_reduce(module: nn.Module) -> None:
     # FSDP2 puts its own hook first, whichever is registered later, and so unshards before this.
     module.register_forward_pre_hook(_open_scope)
     move_pre_hook_to_end(module, swap_in)  # it takes its stand-ins from the scope
+
+
+def _forward_in_own_scope(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    scope = _shared_sum(module)
+    try:
+        scope.open()
+        return scope.finish(type(module).forward(module, *args, **kwargs))
+    finally:
+        scope.close()
+
+
+def compile_forward(module: nn.Module, **compile_options: Any) -> Callable[..., Any]:
+    """The `forward` of the module's class as one graph, whose gradients share one all-reduce.
+
+    Assign it to `module.forward`. The module's hooks, such as FSDP2's, then stay in eager code.
+    """
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"module must be an nn.Module, got {type(module).__name__}")
+    return torch.compile(partial(_forward_in_own_scope, module), fullgraph=True, **compile_options)

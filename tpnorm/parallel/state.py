@@ -80,6 +80,29 @@ def _entries(
             yield from _entries(child, prefix if wrapper else f"{prefix}{name}.", known)
 
 
+class LocalShard(NamedTuple):
+    """`to_local(tensor)` is the box at `offsets` of a whole of `whole_shape`."""
+
+    name: str
+    tensor: Tensor
+    whole_shape: tuple[int, ...]
+    offsets: tuple[int, ...]
+
+
+def local_shards(module: nn.Module) -> list[LocalShard]:
+    """Where this rank's parameters and buffers lie in the whole ones. It does not communicate.
+
+    The wholes are the same at every group size, with any kind of group, and under FSDP2. A packed
+    weight's has three dimensions, as it is stored.
+    """
+    shards = []
+    for entry in entries(module):
+        box = local_box(entry.tensor, entry.layout, entry.group)
+        offsets = tuple(span.start for span in box)
+        shards.append(LocalShard(entry.name, entry.tensor, entry.layout.stored_shape, offsets))
+    return shards
+
+
 def tensor_parallel_groups(found: Sequence[Entry]) -> list[tuple[Group, torch.device]]:
     """The groups of more than one rank that these are on, each with the device of its tensors."""
     groups = {e.group.name: (e.group, e.tensor.device) for e in found if e.group.size > 1}

@@ -14,24 +14,14 @@ from tpnorm.hf.llama import Llama
 from tpnorm.models.adapters import add_lora
 from tpnorm.models.config import LlamaConfig
 from tpnorm.ops.fp8.formats import check_fp8_device
-from tpnorm.parallel.coalescing import coalesce_grad_reduce, shared_sum
-
-
-def _forward_with_one_all_reduce(layer: Any, *args: Any) -> Any:
-    """Compiled code takes no part in the model's coalescing scope, so each layer has its own."""
-    scope = shared_sum(layer)
-    scope.open()
-    output = type(layer).forward(layer, *args)
-    scope.close()  # compiled code changes no state unless it runs to its end
-    return output
+from tpnorm.parallel.coalescing import coalesce_grad_reduce, compile_forward
 
 
 def _prepare_layers(model: Llama, args: Namespace) -> None:
     layer: Any
     for layer in model.layers:  # inside `forward`, so that hooks run once, and eagerly
         if args.compile:
-            forward = partial(_forward_with_one_all_reduce, layer)
-            layer.forward = torch.compile(forward, fullgraph=True, dynamic=False)
+            layer.forward = compile_forward(layer, dynamic=False)
         if args.activation_checkpointing:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
     if not args.compile:

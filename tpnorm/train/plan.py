@@ -15,7 +15,7 @@ import torch.distributed as dist
 from tpnorm.hf.llama import Llama
 from tpnorm.parallel import debug
 from tpnorm.parallel.group import Group
-from tpnorm.parallel.state import entries
+from tpnorm.parallel.state import local_shards
 from tpnorm.train.world import gathered
 
 _USABLE_SHARE = 0.85  # the rest is for CUDA, NCCL, the allocator's gaps and the estimate's error
@@ -46,7 +46,8 @@ class _Bytes(NamedTuple):
 def _estimate(model: Llama, args: Namespace, replicas: int, sequences: int) -> _Bytes:
     config, itemsize = model.config, getattr(torch, args.dtype).itemsize
     assert config.head_dim is not None and config.num_key_value_heads is not None
-    weights = sum(math.prod(entry.layout.shape) for entry in entries(model)) / args.tp
+    shards = local_shards(model)
+    weights = sum(math.prod(shard.whole_shape) for shard in shards) / args.tp
     hidden, ffn = config.hidden_size, config.intermediate_size
     heads = config.num_attention_heads + max(config.num_key_value_heads, args.tp)
     tokens = sequences * args.seq_len
@@ -62,7 +63,7 @@ def _estimate(model: Llama, args: Namespace, replicas: int, sequences: int) -> _
     if replicas > 1:  # FSDP2 has two layers gathered, and their gradients
         passing += 2 * (2 * itemsize + 4) * weights / config.num_hidden_layers
     in_fp8 = 2 if args.fp8 else 0  # both orientations, of weights that FSDP2 does not gather
-    trained = sum(math.prod(e.layout.shape) for e in entries(model) if e.tensor.requires_grad)
+    trained = sum(math.prod(shard.whole_shape) for shard in shards if shard.tensor.requires_grad)
     of_each = 16 if args.lora_rank is None else itemsize + 16 * trained / weights
     return _Bytes(
         optimizer=(of_each / replicas + (0 if replicas > 1 else in_fp8)) * weights,

@@ -14,8 +14,8 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
-from tpnorm.parallel.parameters import local_box, to_local
-from tpnorm.parallel.state import Entry, entries
+from tpnorm.parallel.parameters import to_local
+from tpnorm.parallel.state import local_shards
 
 
 class _Piece(Tensor):
@@ -29,12 +29,11 @@ class _Piece(Tensor):
     box: ChunkStorageMetadata
 
     @staticmethod
-    def of(tensor: Tensor, entry: Entry) -> "_Piece":
-        spans = local_box(entry.tensor, entry.layout, entry.group)
-        whole = torch.empty((), dtype=tensor.dtype).expand(entry.layout.stored_shape)
+    def of(tensor: Tensor, whole_shape: tuple[int, ...], offsets: tuple[int, ...]) -> "_Piece":
+        whole = torch.empty((), dtype=tensor.dtype).expand(whole_shape)
         piece = whole.as_subclass(_Piece)
         piece.local = to_local(tensor).detach()
-        piece.box = ChunkStorageMetadata(torch.Size(s.start for s in spans), piece.local.shape)
+        piece.box = ChunkStorageMetadata(torch.Size(offsets), piece.local.shape)
         return piece
 
     def __create_write_items__(self, name: str, _: Any) -> list[WriteItem]:
@@ -70,13 +69,13 @@ def pieces_of(
 ) -> dict[str, Tensor]:
     """This rank's part of the weights and their AdamW moments, by their stored names."""
     pieces: dict[str, Tensor] = {}
-    for entry in entries(model):
-        if entry.tensor.requires_grad or with_frozen_weights:
-            pieces[f"model.{entry.name}"] = _Piece.of(entry.tensor, entry)
-        if entry.tensor.requires_grad:
+    for name, weight, whole_shape, offsets in local_shards(model):
+        if weight.requires_grad or with_frozen_weights:
+            pieces[f"model.{name}"] = _Piece.of(weight, whole_shape, offsets)
+        if weight.requires_grad:
             for moment in ("exp_avg", "exp_avg_sq"):
-                tensor = optimizer.state[entry.tensor][moment]
-                pieces[f"optimizer.{entry.name}.{moment}"] = _Piece.of(tensor, entry)
+                tensor = optimizer.state[weight][moment]
+                pieces[f"optimizer.{name}.{moment}"] = _Piece.of(tensor, whole_shape, offsets)
     return pieces
 
 

@@ -8,7 +8,7 @@ from argparse import Namespace
 import torch
 
 from tpnorm.hf.llama import Llama
-from tpnorm.parallel.state import entries
+from tpnorm.parallel.state import local_shards
 
 # The makers' dense bf16 TFLOP/s. The first entry that a device's name contains applies.
 _PEAKS = {
@@ -29,9 +29,9 @@ def flops_per_token(model: Llama, seq_len: int) -> int:
     """Forward and backward, without recomputation, and with no discount for the causal mask."""
     config = model.config
     assert config.head_dim is not None
-    matrices = [entry for entry in entries(model.layers) if len(entry.layout.shape) == 2]
+    matrices = [shard for shard in local_shards(model.layers) if len(shard.whole_shape) > 1]
     # A frozen weight has no wgrad.
-    flops = sum((6 if e.tensor.requires_grad else 4) * math.prod(e.layout.shape) for e in matrices)
+    flops = sum((6 if m.tensor.requires_grad else 4) * math.prod(m.whole_shape) for m in matrices)
     flops += (6 if model.norm.weight.requires_grad else 4) * config.vocab_size * config.hidden_size
     attention = config.num_hidden_layers * config.num_attention_heads * config.head_dim * seq_len
     return flops + 12 * attention
