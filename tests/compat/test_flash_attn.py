@@ -100,6 +100,7 @@ def test_buffers(grad):
         assert_identical(*[torch.autograd.grad(y.sum(), weight) for y in (got[0], want[0])])
 
 
+@pytest.mark.slow
 def test_buffers_keep_the_gradients_when_compiled():
     out = randn(*SHAPE)
 

@@ -169,6 +169,7 @@ def test_an_activation_that_is_hooked_or_replaced_still_runs(family, name, chang
 
 
 @pytest.mark.parametrize("family", ["gemma", "olmo2", "phi3"])
+@pytest.mark.slow
 def test_a_patched_mlp_and_norm_compile_whole(family):
     layer, x = patch(build(family)).model.layers[0], randn(3, 32)
     both = nn.Sequential(layer.post_attention_layernorm, LlamaRMSNorm(32).to(DEVICE), layer.mlp)

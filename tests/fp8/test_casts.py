@@ -123,6 +123,7 @@ def test_norm(triton, shape, has_weight, options):
 @pytest.mark.parametrize(
     ("shape", "activation", "clamp"), [((67, 2, 272), "silu", None), ((3, 16), "gelu_tanh", 1.5)]
 )
+@pytest.mark.slow
 def test_gated(triton, shape, activation, clamp, saves_8_bits):
     spec = GatedSpec(activation, triton, clamp, interleaved=True)
     dout, pairs = randn(*shape, dtype=HALF), randn(*shape[:-1], 2 * shape[-1], dtype=HALF)

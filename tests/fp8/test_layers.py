@@ -128,6 +128,7 @@ def test_gate_and_up_take_a_byte_each():
     assert sum(size for size in saved.values() if size > 32 * 4) == x.nbytes + 32 * 128
 
 
+@pytest.mark.slow
 def test_a_stack_takes_no_pass_for_the_amax_of_a_norms_results():
     first, second, x = mlp_block(fp8=True).eval(), mlp_block(fp8=True).eval(), randn(8, 2, 32)
     stack = nn.ModuleList([first, second])
@@ -175,6 +176,7 @@ def test_a_gradient_that_passes_a_users_function_is_measured_again():
 @pytest.mark.parametrize(
     "frozen", ["add_norm", "gate_up.weight", "down.weight", "weight", "gate_up"]
 )
+@pytest.mark.slow
 def test_frozen_weights(frozen):
     block, x = mlp_block(fp8=True, bias=True), randn(5, 2, 32)
     want = results(block, x)
@@ -192,6 +194,7 @@ def test_frozen_weights(frozen):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.slow
 def test_checkpointing_and_autocast(reentrant):
     block, x = mlp_block(fp8=True, fp8_gate_up=True), randn(5, 2, 32)
     with torch.autocast(DEVICE, HALF):

@@ -34,6 +34,7 @@ pytestmark = pytest.mark.filterwarnings("error:tpnorm runs without interleaving"
 @pytest.mark.parametrize(
     ("world", "kind", "seq_dim"), [(2, "group", 0), (2, "mesh", 1), (4, "group", 0)]
 )
+@pytest.mark.slow
 def test_llama(world, kind, seq_dim):
     whole, model = llama(None), llama(tp_group(kind), interleave=True, seq_dim=seq_dim)
     for rows, described in [
@@ -53,6 +54,7 @@ def test_llama(world, kind, seq_dim):
 @pytest.mark.parametrize(
     ("shape", "seq_dim"), [((6, 3), 0), ((3, 6), 1), ((1, 6), 1), ((10,), 0)], ids=str
 )
+@pytest.mark.slow
 def test_a_stack_on_the_kernels(shape, seq_dim):
     def build(group):
         return tpnorm.Interleaved(*blocks(group, causal=False, seq_dim=seq_dim)[:2])
@@ -99,6 +101,7 @@ def test_autocast_and_a_float32_residual(rows):
 @pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.slow
 def test_checkpointing_main_grad_and_one_all_reduce(rows, reentrant, fp8):
     want = step(llama(tp_group("group"), fp8=fp8, interleave=True), batch(rows))
     model = llama(tp_group("group"), fp8=fp8, interleave=True, main_grad=True)

@@ -20,6 +20,7 @@ def test_rms_norm(shape, layout):
 
 
 @pytest.mark.parametrize("shape", [(3, 23, 3), (3, 3, 1000), (1, 3, 33001)])
+@pytest.mark.slow
 def test_norm_with_every_operand(shape):
     options = {"norm": "layer", "dropout_p": 0.3, "seq_dim": 1, "dtypes": {"residual": F32}}
     check_norm("parallel_add_norm", shape, "triton", HALF, **options)

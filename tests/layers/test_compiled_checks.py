@@ -39,6 +39,7 @@ def _assert_backward_uses_the_masks_of_forward(function):
 
 @pytest.mark.parametrize("compiler", COMPILERS)
 @pytest.mark.parametrize("budget", [0, 0.01, 1])
+@pytest.mark.slow
 def test_no_memory_budget_draws_a_seed_again(compiler, budget):
     with torch._functorch.config.patch(activation_memory_budget=budget):
         _assert_backward_uses_the_masks_of_forward(compiled(_two_masks, backend=compiler))
@@ -47,6 +48,7 @@ def test_no_memory_budget_draws_a_seed_again(compiler, budget):
 @pytest.mark.skipif(
     not hasattr(torch.autograd.graph, "region_activation_memory_budget"), reason="needs torch 2.13"
 )
+@pytest.mark.slow
 def test_nor_does_the_budget_of_a_region():
     def function(x):
         with torch.autograd.graph.region_activation_memory_budget(0):
@@ -57,6 +59,7 @@ def test_nor_does_the_budget_of_a_region():
 
 @on_cpu_only
 @pytest.mark.parametrize("compiler", COMPILERS)
+@pytest.mark.slow
 def test_an_additive_attention_mask_is_refused(compiler):
     attention = compiled(tpnorm.ParallelAttention(8, 2), backend=compiler)
     x, mask = randn(3, 1, 8), torch.tensor([[1.0, 1.0, 0.0]])
@@ -81,6 +84,7 @@ def test_bad_ids_labels_and_counts_are_refused():
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_buffers_that_share_memory_are_refused():
     @partial(compiled, fullgraph=False)
     def function(x, memory, offset):

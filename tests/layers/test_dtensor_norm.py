@@ -222,6 +222,7 @@ def _assert_steps_agree(got, want):
 @pytest.mark.ranks(2, interpret=True)  # the kernels cannot read a collective that is still running
 @pytest.mark.parametrize("how", BUILDS)
 @pytest.mark.parametrize("seq_dim", [0, 1])
+@pytest.mark.slow
 def test_beside_torchs_parallel_linears(how, seq_dim):
     mesh, whole, (x, upstream) = tp_group("mesh"), _Block(False), randn(2, 4, 6, WIDTH)
     ours, torchs = copy.deepcopy(_planned(how, mesh, seq_dim)), _planned("torch", mesh, seq_dim)

@@ -99,6 +99,7 @@ def test_fsdp_clipping_and_the_state_dict(kind):
 
 @pytest.mark.ranks(2, lane="compile")
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_it_compiles_whole(kind):
     torch.compiler.reset()
     whole, sharded = twins(_layer_norm, tp_group(kind))

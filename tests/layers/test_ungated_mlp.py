@@ -83,6 +83,7 @@ def test_on_several_ranks(world):
 
 @pytest.mark.ranks(2, interpret=True)
 @pytest.mark.parametrize(("in_fp8", "tolerance"), [(False, 1e-5), (True, ONE_BLOCK)])
+@pytest.mark.slow
 def test_a_block_on_the_kernels(in_fp8, tolerance):
     build = partial(_block, fp8=in_fp8, backend="triton")
     assert_gradient_parity(build, randn(4, 3, HIDDEN), tp_group=grid()["tp"], tolerance=tolerance)

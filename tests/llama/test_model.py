@@ -149,6 +149,7 @@ def test_micro_batches_without_any_target_have_a_loss_of_zero():
 
 @needs_triton
 @pytest.mark.ranks(2, interpret=True)
+@pytest.mark.slow
 def test_the_kernels_run_on_every_rank():
     fields = {"num_attention_heads": 4, "num_key_value_heads": 2, "residual_dropout": 0.1}
     whole, sharded = twins(

@@ -64,6 +64,7 @@ def test_absent_and_frozen_operands(backend):
         check_bias_activation("relu2", (7, WIDTH), backend, frozen=[name])
 
 
+@pytest.mark.slow
 def test_the_bias_gradient_of_many_rows_is_right_and_repeats_exactly(backend):
     shape = (looping_rows(WIDTH), WIDTH)
     check_bias_activation("relu2", shape, backend)

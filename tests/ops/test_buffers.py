@@ -25,6 +25,7 @@ def test_separate_buffers(layout, backend):
 
 @pytest.mark.parametrize("width", [WIDTH, 32769])
 @pytest.mark.parametrize("crossed", [False, True])
+@pytest.mark.slow
 def test_in_place(width, crossed, backend):
     x, residual, weight = randn(3, width), randn(3, width), randn(width)
     want = tpnorm.add_layer_norm(x, residual, weight, backend=backend)

@@ -81,6 +81,7 @@ def test_inductor():
         pytest.param("inductor", False, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_drawn_masks_are_fresh_and_backward_uses_them(compiler, reentrant):
     def drop(x):
         return tpnorm.add_rms_norm(x, None, dropout_p=0.5)[1]
@@ -99,6 +100,7 @@ def test_drawn_masks_are_fresh_and_backward_uses_them(compiler, reentrant):
     assert len(torch.stack(masks).detach().unique(dim=0)) == 4
 
 
+@pytest.mark.slow
 def test_a_new_seed_compiles_at_most_once_more():
     def function(x, seed):
         return tpnorm.add_rms_norm(x, None, dropout_p=0.5, seed=seed)
@@ -199,6 +201,7 @@ OPERATORS += ["summed_loss", "keep_mask", "draw_seed", "after"]
 
 
 @pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.slow
 def test_opcheck(name, backend):
     for arguments in operator_calls(backend == "triton")[name]:
         torch.library.opcheck(getattr(torch.ops.tpnorm, name).default, arguments)

@@ -64,6 +64,7 @@ def test_batch_first_matches_sequence_first():
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("reentrant", [None, False, True])
 @pytest.mark.parametrize("coalesce", [False, True])
+@pytest.mark.slow
 def test_accumulation_and_checkpointing(world, kind, reentrant, coalesce):
     whole, sharded = twins(lambda g: Stack(g, reentrant if g else None), tp_group(kind))
     if coalesce:

@@ -147,6 +147,7 @@ def test_a_checkpoint_around_a_compiled_forward(reentrant):
 
 
 @pytest.mark.ranks(2, lane="compile")
+@pytest.mark.slow
 def test_a_compiled_forward_has_one_all_reduce_for_its_norms():
     torch.compiler.reset()
     whole, sharded = twins(lambda g: Stack(g, dropout_p=0.0), tp_group("group"))

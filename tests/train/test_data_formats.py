@@ -154,6 +154,7 @@ def test_a_spreadsheet_without_the_field_is_prose_as_before(write, caplog):
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.json", "a.csv", "a.jsonl.zst"])
+@pytest.mark.slow
 def test_memory_is_flat(write, name):
     peaks = []
     for count in (1000, 10_000):

@@ -25,6 +25,7 @@ def _assert_learns_alike(lines, want):
     assert 0 < (_losses(lines) - want).abs().max() < (want[0] - want[-1]) / 10
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_or_without_it(tmp_path, flags, capsys):
     flags = [*flags, "--save-every", 2]
     plain = _losses(train(1, tmp_path / "plain", *flags, "--steps", 6))
