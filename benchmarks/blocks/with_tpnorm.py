@@ -26,12 +26,14 @@ class Stack(nn.Module):
         super().__init__()
         common: dict[str, Any] = {"tp_group": tp_group, "device": DEVICE, "dtype": DTYPE}
         options = common | linear_options
+        # `benchmarks.versions` also builds this from commits that have no such option.
+        mlp_options = options | {"fp8_gate_up": True} if fp8_gate_up else options
         blocks = []
         for _ in range(sizes.layers):
             attention = tpnorm.ParallelAttention(
                 sizes.hidden, sizes.heads, sizes.kv_heads, rope_theta=ROPE_THETA, **options
             )
-            mlp = tpnorm.SwiGLUMLP(sizes.hidden, sizes.ffn, fp8_gate_up=fp8_gate_up, **options)
+            mlp = tpnorm.SwiGLUMLP(sizes.hidden, sizes.ffn, **mlp_options)
             for sublayer in (attention, mlp):
                 norm = tpnorm.AddRMSNorm(sizes.hidden, EPS, **common)
                 blocks.append(tpnorm.PreNorm(norm, sublayer))
