@@ -65,7 +65,7 @@ def run(module, x, upstream, seed=1, call=None, **options):
     """The output, and the gradients of `x` and the parameters, from one forward and backward."""
     x = x.detach().requires_grad_(x.is_floating_point())
     torch.manual_seed(seed)
-    out = (call or module)(x, **options)
+    out = (module if call is None else call)(x, **options)
     out.backward(upstream)
     return out.detach(), x.grad, tpnorm.full_grads(module)
 

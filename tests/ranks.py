@@ -3,6 +3,7 @@
 They use gloo without a GPU, and NCCL with one. Ranks that share a GPU prove correctness only.
 """
 
+import collections
 import faulthandler
 import importlib
 import multiprocessing
@@ -28,10 +29,19 @@ context.set_forkserver_preload(
 )
 
 
+_reservations = collections.deque()
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """It stays bound, or the system could give it to another test while the ranks start. A server
+    can still listen on it, since torch's also set SO_REUSEADDR."""
+    if len(_reservations) == 16:
+        _reservations.popleft().close()
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    _reservations.append(reservation)
+    return reservation.getsockname()[1]
 
 
 def _serve(rank, size, port, pipe, on_cpu, environment):
