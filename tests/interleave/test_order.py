@@ -13,7 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tpnorm
 from tests.interleave.models import batch, blocks, llama, own_step, stack_of, tokens
-from tests.parity import count, own, randn, recording, saved_bytes, tp_group
+from tests.parity import assert_same, count, own, randn, recording, saved_bytes, tp_group
+from tpnorm.fused import wgrad_stream
 from tpnorm.ops.fp8 import matmuls
 from tpnorm.parallel import comm
 
@@ -39,9 +40,9 @@ def exposed_collectives():
         """For those that `recording` does not count."""
         multiply = getattr(owner, name)
 
-        def noting(*arguments):
+        def noting(*arguments, **options):
             events.append(("product", 0, None))
-            return multiply(*arguments)
+            return multiply(*arguments, **options)
 
         return mock.patch.object(owner, name, noting)
 
@@ -107,6 +108,59 @@ def test_the_halves_share_the_work_on_the_weights(main_grad):
         assert all(result is not None for result in results.values())
         found.append(ops.counts)
     assert found[1] == found[0]
+
+
+@contextlib.contextmanager
+def slowest_wgrads():
+    """A wgrad in the background runs only once it is waited for. Gives a list of those started."""
+    started, queue = [], collections.deque()
+
+    class Late:
+        def __init__(self, work, tensors):
+            self.run = lambda: work(*tensors)
+            started.append(self)
+            queue.append(self)
+
+        def wait(self):
+            while self in queue:
+                queue.popleft().run()
+
+    with mock.patch.object(wgrad_stream, "_launch", Late):
+        yield started
+    assert not queue, "backward ended before a wgrad"
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("weights", ["plain", "tied", "main_grad", "one asked for"])
+def test_every_wgrad_runs_in_the_background_and_is_waited_for(rows, weights):
+    def gradients(interleave):
+        group, main_grad = tp_group("group"), weights == "main_grad"
+        first, second = (stack_of(group, interleave, main_grad=main_grad) for _ in range(2))
+        if weights == "tied":
+            second[1].sublayer.down.weight = first[1].sublayer.down.weight
+        stack = type(first)(*first, *second)
+        matrices = [parameter for parameter in stack.parameters() if parameter.dim() > 1]
+        seen = {}  # as data parallelism does, read each gradient as soon as autograd has it
+        for index, matrix in enumerate(matrices):
+            matrix.main_grad = torch.zeros_like(matrix)
+            matrix.grad_added_to_main_grad = False
+
+            def note(matrix, name=str(index)):
+                seen[name] = (matrix.main_grad if main_grad else matrix.grad).clone()
+
+            matrix.register_post_accumulate_grad_hook(note)
+        torch.manual_seed(1)
+        out, residual = stack(tokens(rows))
+        asked = matrices[-1:] if weights == "one asked for" else None
+        (out * residual).sum().backward(inputs=asked)
+        assert len(seen) == len(asked or matrices)
+        return seen
+
+    with slowest_wgrads() as started:
+        got = gradients(interleave=True)
+    assert len(started) == (2 if weights == "one asked for" else 16)
+    assert_same(got, gradients(interleave=False))
 
 
 @pytest.mark.ranks(4)

@@ -1,9 +1,10 @@
-"""On a GPU: no race between the compute stream and the wire's, over NCCL and the copy engines.
+"""On a GPU: no race between the streams of compute, wgrads and wire, over NCCL and copy engines.
 
 Ranks that share a GPU wait for each other's time slices in every collective. So these tests take
 two blocks, which need few kernels too, and each rank compares its own shards.
 """
 
+import contextlib
 import functools
 from unittest import mock
 
@@ -16,6 +17,7 @@ import tpnorm
 from tests.fp8.test_ranks import WHOLE_MODEL
 from tests.interleave.models import own_grads, own_step, stack_of, tokens
 from tests.parity import assert_same, count, recording, tp_group
+from tpnorm.fused import wgrad_stream
 from tpnorm.fused.deferred import DeferredWire
 from tpnorm.parallel import comm
 
@@ -85,6 +87,45 @@ def test_the_delays_would_show_a_missing_wait():
     for pending in unwaited:
         pending.wait()
     differs = (got != want).any().int()
+    dist.all_reduce(differs)
+    assert differs
+
+
+@contextlib.contextmanager
+def _late_wgrads():
+    """Each starts long after its launch, while the compute stream overwrites free memory."""
+    launch = wgrad_stream._launch
+
+    def launch_late(work, tensors):
+        def late(*arguments):
+            torch.cuda._sleep(10 * _CYCLES)
+            work(*arguments)
+
+        return launch(late, tensors)
+
+    with _disturbed(late=None), mock.patch.object(wgrad_stream, "_launch", launch_late):
+        yield
+
+
+@pytest.mark.parametrize(("rows", "overlap"), [(3, False), (1, True)])
+def test_late_wgrads_change_nothing(rows, overlap):
+    stack, x = stack_of(tp_group("group"), overlap=overlap), tokens(rows)
+    want = own_step(stack, x)
+    with _late_wgrads():
+        assert_same(own_step(stack, x), want, 1e-6)
+
+
+def test_late_wgrads_would_show_a_missing_wait():
+    stack, x = stack_of(tp_group("group")), tokens(3)
+    want = own_step(stack, x)
+
+    def without_waiting(job):
+        job._done, job._tensors = None, ()
+
+    with _late_wgrads(), mock.patch.object(wgrad_stream.Job, "wait", without_waiting):
+        got = own_step(stack, x)
+    torch.cuda.synchronize()
+    differs = torch.stack([(got[name] != want[name]).any() for name in want]).any().int()
     dist.all_reduce(differs)
     assert differs
 

@@ -11,8 +11,8 @@ start and finish them, and each is the other's backward:
     column       wait for the gather, matmul      dgrad, start the reduce, wgrad
 
 Autograd runs nodes in the reverse order of their creation. So whatever forward does between a start
-and its wait, backward does between the matching pair. All compute stays on one stream, and only the
-collectives run beside it.
+and its wait, backward does between the matching pair. Beside the one compute stream run the
+collectives, and the wgrads of `tpnorm.fused.relay`.
 """
 
 import weakref
@@ -22,7 +22,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tpnorm.fused.matmul import Matmul, Relay
+from tpnorm.fused.matmul import Matmul
+from tpnorm.fused.relay import Relay
 from tpnorm.fused.wire import SequenceWire
 from tpnorm.ops.backend import quick_apply
 from tpnorm.parallel import comm
@@ -126,9 +127,13 @@ class StartGather(torch.autograd.Function):
 class FinishReduce(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, placeholder: Tensor, opening: DeferredWire, closing: DeferredWire
+        ctx: Any,
+        placeholder: Tensor,
+        wgrad_ticket: Tensor | None,
+        opening: DeferredWire,
+        closing: DeferredWire,
     ) -> Tensor | None:
-        """The two wires are those of the sublayer's linears."""
+        """The two wires are those of the sublayer's linears. The ticket only ties its node in."""
         ctx.wires = closing, opening
         return closing.finish_reduce()
 
@@ -137,7 +142,8 @@ class FinishReduce(torch.autograd.Function):
         dout = dout.contiguous()  # once, for the gather and the linear
         for wire in ctx.wires:
             wire.begin_backward(dout)
-        return dout, None, None
+        dticket = dout.new_empty(0) if ctx.needs_input_grad[1] else None
+        return dout, dticket, None, None
 
 
 start_gather, finish_reduce = quick_apply(StartGather), quick_apply(FinishReduce)

@@ -8,16 +8,18 @@ The autograd functions of the linears call nothing else, so another place for th
 is a subclass here and no flag there. FP8 has other operands, and wraps one of these.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tpnorm.fused.relay import Relay
 from tpnorm.ops.backend import cast, compute_dtype
 from tpnorm.parallel.layout import Packing
 from tpnorm.parallel.parameters import as_gradient, describe
-from tpnorm.torch_internals import FSDP_MARK, running_backward, running_ddp, unwrap
+from tpnorm.torch_internals import FSDP_MARK, running_ddp, unwrap
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -65,24 +67,6 @@ class Padding(NamedTuple):
         return matrix[: matrix.shape[0] - self.rows, : matrix.shape[1] - self.columns].contiguous()
 
 
-class Relay:
-    """Passes tensors between a linear's calls on the two halves of a batch, within one pass.
-
-    Whichever half comes first leaves a tensor, and the other takes it. Backward runs both halves or
-    neither, since their outputs are joined.
-    """
-
-    def __init__(self) -> None:
-        self._left: dict[tuple[str, int | None], Tensor] = {}
-
-    def leave(self, name: str, tensor: Tensor) -> None:
-        self._left[name, running_backward()] = tensor
-
-    def take(self, name: str) -> Tensor | None:
-        """None for the first half, also after a backward pass that was interrupted."""
-        return self._left.pop((name, running_backward()), None)
-
-
 class Matmul:
     """The matmuls of one call of a linear layer, in one floating-point dtype.
 
@@ -91,7 +75,7 @@ class Matmul:
     other, and not interleaved as they are stored.
 
     With a `relay`, the two halves of a batch share the weight's cast, and the second half's wgrad
-    accumulates into the first's.
+    accumulates into the first's. Both wgrads run in the background.
     """
 
     relay: Relay | None = None
@@ -144,10 +128,12 @@ class Matmul:
             return self.deliver(torch.mm(dout, x), weight)
         total = self.relay.take("dweight")
         if total is None:
-            self.relay.leave("dweight", torch.mm(dout, x))
+            total = x.new_empty(dout.shape[0], x.shape[1])
+            self.relay.start_wgrad(partial(add_matmul_, beta=0), total, dout, x)
+            self.relay.leave("dweight", total)
             return None
-        # Autocast around backward would have chosen the first matmul's dtype.
-        return self.deliver(total.addmm_(cast(dout, total.dtype), cast(x, total.dtype)), weight)
+        self.relay.start_wgrad(add_matmul_, total, dout, x)
+        return self.relay.after_wgrads(partial(self.deliver, total, weight))
 
     def wgrad_dtype(self, weight: Any) -> torch.dtype:
         return weight.dtype
@@ -189,8 +175,13 @@ class MainGradMatmul(Matmul):
             add_matmul_(dweight, token_rows(dout).t(), token_rows(x), beta=0)
             return self.deliver(dweight, weight)
         parameter, dout = self.parameter, self._stored(token_rows(dout), 1).t()
-        add_matmul_(unwrap(parameter.main_grad).view(len(dout), -1), dout, token_rows(x))
-        return self._after_adding()
+        total = unwrap(parameter.main_grad).view(len(dout), -1)
+        if self.relay is None:
+            add_matmul_(total, dout, token_rows(x))
+            return self._after_adding()
+        self.relay.start_wgrad(add_matmul_, total, dout, token_rows(x))
+        ignored = self._after_adding()
+        return self.relay.after_wgrads(lambda: ignored)
 
     def wgrad_dtype(self, weight: Any) -> torch.dtype:
         return compute_dtype(weight.dtype)

@@ -21,7 +21,8 @@ from torch.nn.utils import parametrize
 from tpnorm.fused.activation import Activation
 from tpnorm.fused.deferred import DeferredWire, Reducing, finish_reduce, start_gather
 from tpnorm.fused.halves import Cut, RecomputeHalf
-from tpnorm.fused.matmul import Relay
+from tpnorm.fused.relay import Relay, wgrad_ticket
+from tpnorm.fused.wgrad_stream import WgradStream
 from tpnorm.layers.attention import ParallelAttention
 from tpnorm.layers.norm import AddNorm
 from tpnorm.layers.schedule import Step
@@ -41,7 +42,7 @@ class _Block(NamedTuple):
     relays: tuple[Relay, Relay]  # of the opening and the closing linear
 
 
-def _prepare(step: Step, x: Tensor) -> _Block:
+def _prepare(step: Step, x: Tensor, wgrads: WgradStream) -> _Block:
     block: Any = step.block
     norm, sublayer, layout = block.add_norm, block.sublayer, None
     norm._check_width(x)
@@ -50,7 +51,8 @@ def _prepare(step: Step, x: Tensor) -> _Block:
     # One draw for both halves, when the first needs it, as in the plain schedule.
     seed = functools.cache(functools.partial(draw_seed, x))
     drops = norm.training and norm.dropout_p
-    return _Block(norm, sublayer, layout, seed if drops else None, relays=(Relay(), Relay()))
+    relays = Relay(wgrads), Relay(wgrads)
+    return _Block(norm, sublayer, layout, seed if drops else None, relays)
 
 
 class _Half:
@@ -61,6 +63,7 @@ class _Half:
         self.x: Any = x  # then an Activation after `cross`, and Reducing after `close`
         self.residual = residual
         self.wires: tuple[DeferredWire, ...] = ()  # of the opening and the closing linear
+        self.wgrad_ticket: Tensor | None = None
 
     def _take(self) -> Any:
         """So that the value is freed as soon as the next phase has used it."""
@@ -70,7 +73,7 @@ class _Half:
     def _arrive(self) -> tuple[Tensor, Tensor | None]:
         x = self._take()
         if isinstance(x, Reducing):
-            return finish_reduce(x.placeholder, *self.wires), x.bias
+            return finish_reduce(x.placeholder, self.wgrad_ticket, *self.wires), x.bias
         return x, None
 
     def cross(self, block: _Block) -> None:
@@ -82,6 +85,11 @@ class _Half:
         y, self.residual = block.norm._norm_half(
             x, self.residual, x_bias, rows, block.seed, to_fp8=opening._wire.carries_fp8
         )
+        if self.index == 0:  # the first in forward, so the last in backward
+            # A computed weight may be random, so it is read after the norm has drawn its seed.
+            linears = zip(block.relays, (opening, closing), strict=True)
+            weights = {relay: linear.weight for relay, linear in linears if not linear.fp8}
+            self.wgrad_ticket = wgrad_ticket(weights, beside=x)
         payload = y.tensor.detach() if y.in_fp8 is None else y.in_fp8.rows.view(torch.uint8)
         self.x = y._replace(
             tensor=start_gather(y.tensor, payload, self.wires[0]), wire=self.wires[0]
@@ -143,7 +151,8 @@ def take_turns(
     steps: Sequence[Step], cut: Cut, x: Tensor, residual: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """This rank's tokens through `PreNorm`s of tpnorm's own, of which nobody watches any part."""
-    blocks = [_prepare(step, x) for step in steps]
+    wgrads = WgradStream()
+    blocks = [_prepare(step, x, wgrads) for step in steps]
     residuals = [None, None] if residual is None else cut.split(residual)
     a, b = [_Half(cut, index, half, residuals[index]) for index, half in enumerate(cut.split(x))]
     del residuals

@@ -1,0 +1,65 @@
+"""A second stream for wgrads, whose results nothing in backward waits for.
+
+cuBLAS cuts a matmul so that it fills all SMs. While a collective holds some of them, a last few
+tiles run by themselves on a GPU that is otherwise idle. A wgrad on another stream fills that room,
+and also the time in which the compute stream waits for the wire.
+"""
+
+import collections
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+_MOST_RUNNING = 1  # each keeps its operands alive, and more gain no time on the simulated wire
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+class Job:
+    """Work on the side stream. Its tensors belong to the compute stream, whose allocator would hand
+    them out again at once, so they stay here until that stream has waited."""
+
+    def __init__(self, done: torch.cuda.Event | None, tensors: tuple[Tensor, ...]) -> None:
+        self._done, self._tensors = done, tensors
+
+    def wait(self) -> None:
+        if self._done is not None:
+            self._done.wait(torch.cuda.current_stream(self._tensors[0].device))
+        self._done, self._tensors = None, ()
+
+    def __del__(self) -> None:
+        if self._done is not None:  # backward was interrupted
+            for tensor in self._tensors:
+                tensor.record_stream(_side_stream(tensor.device))
+
+
+def _launch(work: Callable[..., None], tensors: tuple[Tensor, ...]) -> Job:
+    device = tensors[0].device
+    if device.type != "cuda":
+        work(*tensors)
+        return Job(done=None, tensors=())
+    side = _side_stream(device)
+    side.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(side):
+        work(*tensors)
+    return Job(side.record_event(), tensors)
+
+
+class WgradStream:
+    """The wgrads of one stack. They run in the order given."""
+
+    def __init__(self) -> None:
+        self._running: collections.deque[Job] = collections.deque()
+
+    def start(self, work: Callable[..., None], *tensors: Tensor) -> Job:
+        """Run `work(*tensors)` after all that the current stream has been given so far."""
+        job = _launch(work, tensors)
+        self._running.append(job)
+        if len(self._running) > _MOST_RUNNING:
+            self._running.popleft().wait()
+        return job
