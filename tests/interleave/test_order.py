@@ -157,10 +157,45 @@ def test_every_wgrad_runs_in_the_background_and_is_waited_for(rows, weights):
         assert len(seen) == len(asked or matrices)
         return seen
 
-    with slowest_wgrads() as started:
+    as_in_a_capture = mock.patch("tpnorm.fused.matmul.may_write_to_callers", return_value=True)
+    with slowest_wgrads() as started, as_in_a_capture:
         got = gradients(interleave=True)
     assert len(started) == (2 if weights == "one asked for" else 16)
     assert_same(got, gradients(interleave=False))
+
+
+def _interrupt(_parameter):
+    raise FloatingPointError
+
+
+@pytest.mark.ranks(2)
+def test_an_interrupted_backward_leaves_no_write_to_main_grad_running():
+    stack = stack_of(tp_group("group"), main_grad=True)
+    for weight in [parameter for parameter in stack.parameters() if parameter.dim() > 1]:
+        weight.main_grad, weight.grad_added_to_main_grad = torch.zeros_like(weight), False
+    stack[1].sublayer.down.weight.register_post_accumulate_grad_hook(_interrupt)
+    with slowest_wgrads(), pytest.raises(FloatingPointError):  # the first checks as it ends
+        stack(tokens(2))[0].sum().backward()
+
+
+@pytest.mark.ranks(2)
+def test_an_interrupted_backward_keeps_no_activation():
+    stack, saved = stack_of(tp_group("group")), []
+    stack[1].sublayer.down.weight.register_post_accumulate_grad_hook(_interrupt)
+
+    def pack(tensor):
+        alias = tensor.detach()
+        saved.append(weakref.ref(alias))
+        return alias
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        loss = stack(tokens(2))[0].sum()
+    with pytest.raises(FloatingPointError):
+        loss.backward()
+    del loss
+    randn(1).requires_grad_().sum().backward()  # the engine drops the tasks that were left
+    gc.collect()
+    assert saved and all(reference() is None for reference in saved)
 
 
 @pytest.mark.ranks(4)

@@ -178,6 +178,8 @@ def test_both_halves_get_the_same_computed_weight():
         stack = stack_of(tp_group("group"), interleave=interleave)
         for module in (stack[0].add_norm, stack[0].sublayer.qkv, stack[1].sublayer.down):
             parametrize.register_parametrization(module, "weight", nn.Dropout(0.3))
+        nn.init.ones_(stack[1].sublayer.gate_up.bias)
+        parametrize.register_parametrization(stack[1].sublayer.gate_up, "bias", nn.Dropout(0.3))
         found.append(own_step(stack, tokens(2)))
     assert_same(*found)
 

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tpnorm.fused.relay import Relay
+from tpnorm.fused.wgrad_stream import may_write_to_callers
 from tpnorm.ops.backend import cast, compute_dtype
 from tpnorm.parallel.layout import Packing
 from tpnorm.parallel.parameters import as_gradient, describe
@@ -176,7 +177,7 @@ class MainGradMatmul(Matmul):
             return self.deliver(dweight, weight)
         parameter, dout = self.parameter, self._stored(token_rows(dout), 1).t()
         total = unwrap(parameter.main_grad).view(len(dout), -1)
-        if self.relay is None:
+        if self.relay is None or not may_write_to_callers(total):
             add_matmul_(total, dout, token_rows(x))
             return self._after_adding()
         self.relay.start_wgrad(add_matmul_, total, dout, token_rows(x))

@@ -20,12 +20,23 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+def may_write_to_callers(buffer: Tensor) -> bool:
+    """Whether the side stream may write a buffer that outlives backward.
+
+    If backward raises, nothing waits for that stream, and the write could land after the caller
+    has zeroed the buffer. A capture that raises has run nothing, and a replay cannot raise.
+    """
+    return buffer.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 class Job:
     """Work on the side stream. Its tensors belong to the compute stream, whose allocator would hand
     them out again at once, so they stay here until that stream has waited."""
 
     def __init__(self, done: torch.cuda.Event | None, tensors: tuple[Tensor, ...]) -> None:
-        self._done, self._tensors = done, tensors
+        self._done = done
+        # With their history they would close a cycle through the graph, which nothing can collect.
+        self._tensors = tuple([tensor.detach() for tensor in tensors])
 
     def wait(self) -> None:
         if self._done is not None:
@@ -42,7 +53,7 @@ def _launch(work: Callable[..., None], tensors: tuple[Tensor, ...]) -> Job:
     device = tensors[0].device
     if device.type != "cuda":
         work(*tensors)
-        return Job(done=None, tensors=())
+        return Job(done=None, tensors=tensors)
     side = _side_stream(device)
     side.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(side):

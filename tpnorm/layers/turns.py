@@ -29,7 +29,7 @@ from tpnorm.layers.schedule import Step
 from tpnorm.ops.dropout import draw_seed
 from tpnorm.ops.norm.arguments import SeedSource
 from tpnorm.ops.token_layout import TokenLayout
-from tpnorm.torch_internals import writable
+from tpnorm.torch_internals import parameter_slots, writable
 
 
 class _Block(NamedTuple):
@@ -53,6 +53,15 @@ def _prepare(step: Step, x: Tensor, wgrads: WgradStream) -> _Block:
     drops = norm.training and norm.dropout_p
     relays = Relay(wgrads), Relay(wgrads)
     return _Block(norm, sublayer, layout, seed if drops else None, relays)
+
+
+def _weights_for_background(block: _Block) -> dict[Relay, Tensor]:
+    """Stored ones only: a computed weight may be random, and must not be drawn before its turn."""
+    weights = {}
+    for relay, linear in zip(block.relays, block.sublayer._linears(), strict=True):
+        if "weight" in parameter_slots(linear) and not linear.fp8:
+            weights[relay] = linear.weight
+    return weights
 
 
 class _Half:
@@ -86,10 +95,7 @@ class _Half:
             x, self.residual, x_bias, rows, block.seed, to_fp8=opening._wire.carries_fp8
         )
         if self.index == 0:  # the first in forward, so the last in backward
-            # A computed weight may be random, so it is read after the norm has drawn its seed.
-            linears = zip(block.relays, (opening, closing), strict=True)
-            weights = {relay: linear.weight for relay, linear in linears if not linear.fp8}
-            self.wgrad_ticket = wgrad_ticket(weights, beside=x)
+            self.wgrad_ticket = wgrad_ticket(_weights_for_background(block), beside=x)
         payload = y.tensor.detach() if y.in_fp8 is None else y.in_fp8.rows.view(torch.uint8)
         self.x = y._replace(
             tensor=start_gather(y.tensor, payload, self.wires[0]), wire=self.wires[0]
