@@ -1,18 +1,15 @@
-"""A second stream for wgrads, whose results nothing in backward waits for.
+"""A second stream for wgrads, whose results no other matmul of backward needs.
 
 cuBLAS cuts a matmul so that it fills all SMs. While a collective holds some of them, a last few
 tiles run by themselves on a GPU that is otherwise idle. A wgrad on another stream fills that room,
 and also the time in which the compute stream waits for the wire.
 """
 
-import collections
 import functools
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
-
-_MOST_RUNNING = 1  # each keeps its operands alive, and more gain no time on the simulated wire
 
 
 @functools.cache
@@ -62,15 +59,19 @@ def _launch(work: Callable[..., None], tensors: tuple[Tensor, ...]) -> Job:
 
 
 class WgradStream:
-    """The wgrads of one stack. They run in the order given."""
+    """The wgrads of one stack, in the order given.
+
+    Only the latest is left running: each keeps its operands alive, and leaving more gains no time
+    on the simulated wire.
+    """
 
     def __init__(self) -> None:
-        self._running: collections.deque[Job] = collections.deque()
+        self._latest: Job | None = None
 
     def start(self, work: Callable[..., None], *tensors: Tensor) -> Job:
         """Run `work(*tensors)` after all that the current stream has been given so far."""
         job = _launch(work, tensors)
-        self._running.append(job)
-        if len(self._running) > _MOST_RUNNING:
-            self._running.popleft().wait()
+        if self._latest is not None:
+            self._latest.wait()
+        self._latest = job
         return job
