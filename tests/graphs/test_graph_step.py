@@ -14,6 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 import tpnorm
+from tests.ops.fresh import run_python
 from tests.parity import DEVICE, assert_same, grid, randn, tp_group
 
 VOCABULARY = 67
@@ -253,6 +254,39 @@ def test_what_cannot_be_captured(extra, cause):
         tpnorm.graph_step(fn)(x)
     assert_same(model[2].bias.grad, torch.full((4,), 3.0, device=DEVICE))
     _assert_trains_as_eager(_llama, graphs=1, lengths=(16, 16))
+
+
+_RAISES_BESIDE_ANOTHER_STREAM = """
+import torch, tpnorm
+
+side = torch.cuda.Stream()
+
+def fn(x):
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        x.sum()
+    if torch.cuda.is_current_stream_capturing():
+        raise {error}("the first error")
+    torch.cuda.current_stream().wait_stream(side)
+
+try:
+    tpnorm.graph_step(fn)(torch.ones(4, device="cuda"))
+except Exception as error:
+    print(repr(error))
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("error", "printed"),
+    [
+        ("torch.OutOfMemoryError", "OutOfMemoryError('the first error')"),
+        ("ValueError", "in a CUDA graph: ValueError: the first error"),
+    ],
+)
+def test_an_error_is_named_although_another_stream_is_at_work(error, printed):
+    """In a process of its own, since torch does not clean up after a capture that cannot end."""
+    assert printed in run_python("-c", _RAISES_BESIDE_ANOTHER_STREAM.format(error=error))
 
 
 @pytest.mark.gpu

@@ -164,6 +164,20 @@ def test_every_wgrad_runs_in_the_background_and_is_waited_for(rows, weights):
     assert_same(got, gradients(interleave=False))
 
 
+@pytest.mark.ranks(2)
+def test_only_the_latest_wgrad_keeps_its_operands():
+    jobs, launch = [], wgrad_stream._launch
+
+    def noting(work, tensors):
+        assert not any(job._tensors for job in jobs[:-1])
+        jobs.append(launch(work, tensors))
+        return jobs[-1]
+
+    with mock.patch.object(wgrad_stream, "_launch", noting):
+        own_step(stack_of(tp_group("group")), tokens(2))
+    assert len(jobs) == 8 and not any(job._tensors for job in jobs)
+
+
 def _interrupt(_parameter):
     raise FloatingPointError
 

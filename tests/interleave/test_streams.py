@@ -91,17 +91,21 @@ def test_the_delays_would_show_a_missing_wait():
     assert differs
 
 
+def _after_a_delay(work):
+    def late(*arguments):
+        torch.cuda._sleep(10 * _CYCLES)
+        work(*arguments)
+
+    return late
+
+
 @contextlib.contextmanager
 def _late_wgrads():
     """Each starts long after its launch, while the compute stream overwrites free memory."""
     launch = wgrad_stream._launch
 
     def launch_late(work, tensors):
-        def late(*arguments):
-            torch.cuda._sleep(10 * _CYCLES)
-            work(*arguments)
-
-        return launch(late, tensors)
+        return launch(_after_a_delay(work), tensors)
 
     with _disturbed(late=None), mock.patch.object(wgrad_stream, "_launch", launch_late):
         yield
@@ -170,3 +174,34 @@ def test_in_a_graph(fp8, checkpointed, overlap):
             replay(tokens(rows))
         found.append(own_grads(stack))
     assert_same(*found)
+
+
+@pytest.mark.parametrize(("rows", "overlap"), [(3, False), (1, True)])
+def test_late_wgrads_reach_main_grad_in_a_graph(rows, overlap):
+    def main_grads(interleave, wrap):
+        stack = stack_of(tp_group("group"), interleave, main_grad=True, overlap=overlap)
+        matrices = {name: weight for name, weight in stack.named_parameters() if weight.dim() > 1}
+        for weight in matrices.values():
+            weight.main_grad = torch.zeros_like(weight)
+
+        @wrap
+        def step(x):
+            out, residual = stack(x)
+            (out * residual).sum().backward()
+
+        torch.manual_seed(1)
+        for _ in range(3):
+            step(tokens(rows))
+        return {name: weight.main_grad.clone() for name, weight in matrices.items()}
+
+    launch, capturing = wgrad_stream._launch, []
+
+    def launch_late(work, tensors):
+        capturing.append(torch.cuda.is_current_stream_capturing())
+        return launch(_after_a_delay(work), tensors)
+
+    wgrad_stream._side_stream.cache_clear()  # its first use is then inside the capture
+    with mock.patch.object(wgrad_stream, "_launch", launch_late):
+        got = main_grads(interleave=True, wrap=tpnorm.graph_step)
+    assert capturing == [True] * 8
+    assert_same(got, main_grads(interleave=False, wrap=lambda step: step))

@@ -13,8 +13,11 @@ pytestmark = pytest.mark.usefixtures("as_a_user")
 
 
 @pytest.mark.slow
-def test_a_run_resumes_with_or_without_it(tmp_path, tiny):
-    flags = [*tiny, "--dtype", "float32", "--save-every", 2]
+@pytest.mark.parametrize(
+    "micro_batches", [[], ["--micro-batch-size", 1]], ids=["fsdp", "main_grad"]
+)
+def test_a_run_resumes_with_or_without_it(tmp_path, tiny, micro_batches):
+    flags = [*tiny, "--dtype", "float32", "--save-every", 2, *micro_batches]
     want = column(train(1, tmp_path / "one", *flags, "--steps", 6), "loss")
 
     train(1, tmp_path / "run", *flags, "--steps", 2)

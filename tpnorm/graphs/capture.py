@@ -36,10 +36,11 @@ class CapturedCall:
         cpu_generator = torch.get_rng_state()
         try:
             self.outputs = self._capture(call, stream, pool)
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:
-            raise refusal(_cause(error)) from error
+            first = _first_error(error)
+            if isinstance(first, torch.OutOfMemoryError):
+                raise first from None
+            raise refusal(_cause(first)) from error
         finally:
             replaces_gradients = gradients.put_back()
             draws_on_cpu = not torch.equal(cpu_generator, torch.get_rng_state())
@@ -86,9 +87,16 @@ def _waiting_is_an_error() -> Iterator[None]:
         torch.cuda.set_sync_debug_mode(before)
 
 
-def _cause(error: BaseException) -> str:
-    while error.__context__ is not None and "previous error during capture" in str(error):
+def _first_error(error: BaseException) -> BaseException:
+    """After an error, ending the capture fails too if CUDA raised it, or if another stream was at
+    work, as that of a collective or of an interleaved wgrad may be."""
+    sequels = ("previous error during capture", "unjoined work")
+    while error.__context__ is not None and any(sequel in str(error) for sequel in sequels):
         error = error.__context__
+    return error
+
+
+def _cause(error: BaseException) -> str:
     if "synchronizing CUDA operation" in str(error):
         return (
             "it makes the host wait for the GPU, as .item(), print, nonzero, a copy to or from the "
