@@ -13,6 +13,7 @@ import time
 import traceback
 import warnings
 from multiprocessing.connection import wait
+from unittest import mock
 
 import pytest
 import torch
@@ -44,11 +45,9 @@ def free_port():
     return reservation.getsockname()[1]
 
 
-def _serve(rank, size, port, pipe, on_cpu, environment):
+def _serve(rank, size, port, pipe, environment):
     os.environ.clear()
     os.environ.update(environment)
-    if on_cpu:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), RANK=str(rank))
     os.environ.update(LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
@@ -87,12 +86,14 @@ class Pools:
         self.close()
         port = free_port()
         on_cpu = size > MOST_SHARERS * torch.cuda.device_count()
+        # From the start: a spawned rank looks for a GPU as soon as it imports this module.
+        hidden = {"CUDA_VISIBLE_DEVICES": ""} if on_cpu else {}
         for rank in range(size):
             ours, theirs = context.Pipe()
-            process = context.Process(
-                target=_serve, args=(rank, size, port, theirs, on_cpu, {**os.environ}), daemon=True
-            )
-            process.start()
+            with mock.patch.dict(os.environ, hidden):
+                arguments = (rank, size, port, theirs, {**os.environ})
+                process = context.Process(target=_serve, args=arguments, daemon=True)
+                process.start()
             theirs.close()
             self.processes.append(process)
             self.pipes.append(ours)

@@ -115,7 +115,8 @@ def assert_one_rank_asked(log):
 @pytest.mark.slow
 def test_one_rank_of_the_trainer_downloads_however_slowly(hub, tmp_path):
     hub.delay = 6
-    train(2, tmp_path / "run", *FLAGS, "--timeout", 5, prepare=hub.prepare_rank)
+    flags = [*FLAGS, "--timeout", 5, "--device", "cpu"]  # NCCL takes longer than that to start
+    train(2, tmp_path / "run", *flags, prepare=hub.prepare_rank)
     assert_one_rank_asked(hub.log)
 
 

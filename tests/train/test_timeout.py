@@ -16,10 +16,10 @@ from tpnorm.train import loop
 from tpnorm.train.source import Source
 
 pytestmark = [pytest.mark.usefixtures("as_a_user"), pytest.mark.slow]
-FOREVER = ["--steps", 10**6]
+FOREVER = ["--steps", 10**6, "--no-cuda-graphs"]  # a replay would skip the patched `loss`
 ON_GPU = torch.cuda.is_available()
 TIMEOUT = 30 if ON_GPU else 3  # NCCL starts slowly
-GRACE = 5
+GRACE = 30 if ON_GPU else 5  # and a process with its kernels in flight ends slowly
 
 
 def _freeze_rank_3_in_a_layer():

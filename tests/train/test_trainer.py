@@ -180,7 +180,7 @@ def _log_samples_and_seeds():
 
 @pytest.mark.slow
 def test_replicas_have_their_own_samples_and_seeds(tmp_path, tiny):
-    flags = [*tiny, "--tp", 2, "--steps", 2, "--micro-batch-size", 1]
+    flags = [*tiny, "--tp", 2, "--steps", 2, "--micro-batch-size", 1, "--no-cuda-graphs"]
     train(4, tmp_path, *flags, prepare=_log_samples_and_seeds)
     logs = [(tmp_path / f"rank{rank}").read_text().split() for rank in range(4)]
     assert logs[0] == logs[1] and logs[2] == logs[3]
