@@ -151,6 +151,8 @@ ASKED = "<turn>user\nq<end>\n<turn>assistant\n"
             "<s><turn>⟦<end>⟧",
         ),
         ({"input_ids": [256, 258, 259], "completion_mask": [0, 0, 1]}, "<s><turn>⟦<end>⟧"),
+        ({"input_ids": [256, 258, 259], "loss_mask": [0, 0, 1]}, "<s><turn>⟦<end>⟧"),
+        ({"input_ids": [256, 259], "position_ids": [0, 1], "seq_lengths": [2]}, "<s>⟦<end>⟧"),
         ({**chat("q", "a"), "text": "words"}, "<s>⟦words</s>⟧"),
     ],
 )
@@ -239,10 +241,18 @@ def test_a_record_has_variables_for_the_template(flags_for, capsys):
 def test_a_spreadsheet_with_several_shapes(flags_for, model, tmp_path):
     halves = {"prompt": _messages(("user", "q")), "completion": _messages(("assistant", "b"))}
     rows = [chat("q", "a"), halves, {"text": "c"}, {"prompt": "[1]", "completion": "d"}]
-    empty = dict.fromkeys(["text", "messages", "prompt", "completion"], "")
+    rows.append({"instruction": "e", "output": "f"})
+    empty = dict.fromkeys(["text", "messages", "prompt", "completion", "instruction", "output"], "")
     (tmp_path / "a.csv").write_text(FORMATS["a.csv"]([empty | row for row in rows]))
     samples = samples_of("--model", model, "--data", tmp_path / "a.csv")
     assert samples.fingerprint == samples_of(*flags_for(rows)).fingerprint
+
+
+def test_blank_text_among_examples_hides_none(flags_for):
+    rows = [chat("q", "a"), chat("r", "b")]
+    want = samples_of(*flags_for(rows)).fingerprint
+    blanks = [rows[0], {"text": "", "prompt": "", "completion": ""}, {**rows[1], "text": " "}]
+    assert samples_of(*flags_for(blanks)).fingerprint == want
 
 
 def test_text_beside_a_chat_is_pointed_out(flags_for, caplog):
@@ -317,6 +327,9 @@ def test_examples_are_packed_whole_and_the_long_ones_counted(flags_for):
         ({"input_ids": [1, 260]}, None, "the id 260 is outside the model's 260 tokens"),
         ({"input_ids": [1, 2], "labels": [2, -100]}, None, "each label must be -100 or the id"),
         ({"input_ids": [1, 2], "labels": [1]}, None, "'labels' has 1 values"),
+        ({"input_ids": [1, 2], "labels": []}, None, "'labels' has 0 values"),
+        ({"input_ids": [1, 2, 3], "position_ids": [0, 1, 0]}, None, "its 'position_ids' show"),
+        ({"input_ids": [1, 2, 3], "seq_lengths": [2, 1]}, None, "its 'seq_lengths' show"),
         (chat("q", "a"), "{{ raise_exception('no') }}", "the chat template fails on it: no"),
         (
             chat("q", "a"),

@@ -60,7 +60,7 @@ class ExampleStream:
                     "train on one kind, or make records of the prose"
                 )
             for where, record in read():
-                if record.get(self.field) is None:
+                if record.get(self.field) is None or schemas.has_blank_text(record, self.field):
                     try:
                         yield where, schemas.example_of(record)
                     except ValueError as error:

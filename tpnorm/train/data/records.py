@@ -231,7 +231,10 @@ def _spreadsheet(file: Path, field: str) -> Records:
             record = Record(zip(header, row, strict=False))
             if any(record.get(name) for name in EXAMPLE_FIELDS):
                 # A cell cannot be null. These, if empty, would pass for the record's shape.
-                record |= {name: None for name in (field, *_ARRAY_FIELDS) if record.get(name) == ""}
+                shaping = [field, *_ARRAY_FIELDS]
+                if record.get("instruction"):
+                    shaping.append("completion")
+                record |= {name: None for name in shaping if record.get(name) == ""}
             yield f"{file}, row {number}", record
     except csv.Error as error:
         raise ValueError(

@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tpnorm.fused.loss import IGNORE_INDEX
 from tpnorm.train.data.chat import Chat, Message
-from tpnorm.train.data.records import EXAMPLE_SHAPES, Record, kind_of, records_of
+from tpnorm.train.data.records import EXAMPLE_FIELDS, EXAMPLE_SHAPES, Record, kind_of, records_of
 
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
@@ -17,7 +17,7 @@ _ROLES = {
     **{role: role for role in ("system", "developer")},
 }
 # Where one of these is 0, a ready token does not count.
-_LOSS_MASKS = ("completion_mask", "assistant_masks")
+_LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 
 
 class Completion(NamedTuple):
@@ -50,6 +50,14 @@ def text_hides_examples(files: Sequence[Path], text_field: str) -> bool:
     if record is None or record.get(text_field) is None:
         return False
     return _reader({key: record[key] for key in record if key != text_field}) is not None
+
+
+def has_blank_text(record: Record, text_field: str) -> bool:
+    """Whether it is an example with a text field that says nothing."""
+    text = record.get(text_field)
+    if not isinstance(text, str) or text.strip():
+        return False
+    return any(record.get(name) for name in EXAMPLE_FIELDS)
 
 
 def example_of(record: Record) -> Example:
@@ -182,7 +190,7 @@ def _alpaca(record: dict[str, Any]) -> Chat:
 
 
 def _per_token(record: dict[str, Any], field: str, default: list[int]) -> list[int]:
-    values = _array(record, field) or default
+    values = default if record.get(field, "") == "" else _array(record, field)
     if len(values) != len(default):
         raise ValueError(f"{field!r} has {len(values)} values, but 'input_ids' has {len(default)}")
     if not all(isinstance(value, int) for value in values):
@@ -198,6 +206,11 @@ def _tokenised(record: dict[str, Any]) -> Tokenised:
     kept = [index for index, is_real in enumerate(real) if is_real]
     if any(labels[index] not in (ids[index], IGNORE_INDEX) for index in kept):
         raise ValueError("each label must be -100 or the id in its own place: do not shift them")
+    positions = _per_token(record, "position_ids", list(range(len(ids))))
+    restarts = any(positions[after] != positions[before] + 1 for before, after in pairwise(kept))
+    if restarts or len(_array(record, "seq_lengths")) > 1:
+        field = "position_ids" if restarts else "seq_lengths"
+        raise ValueError(f"its {field!r} show that it is packed: give each example its own record")
     counted = [labels[i] != IGNORE_INDEX and all(mask[i] for mask in masks) for i in kept]
     return Tokenised([ids[index] for index in kept], counted)
 
