@@ -70,6 +70,20 @@ def test_lora_resumes_at_other_sizes_and_peft_has_its_held_out_loss(tmp_path, fl
     assert "model and an adapter in one folder" in refusal(*flags, "--export", tmp_path / "merged")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "tp"), [(1, 1), (4, 2)])
+def test_a_merged_export_is_rounded_to_its_own_dtype_only(tmp_path, flags, ranks, tp):
+    flags = [*flags, "--lora-rank", 2, "--dtype", "bfloat16", "--steps", 2, "--save-every", 2]
+    train(1, tmp_path / "run", *flags, "--export", tmp_path / "adapter")
+    merged = ["--export", tmp_path / "merged", "--export-merged", "--export-dtype", "float32"]
+    train(ranks, tmp_path / "run", *flags, "--tp", tp, *merged)
+
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    base = load(tmp_path / "model", dtype=torch.bfloat16).float()
+    want = peft.PeftModel.from_pretrained(base, tmp_path / "adapter").merge_and_unload()
+    assert_same(load(tmp_path / "merged").state_dict(), want.state_dict(), 1e-6)
+
+
 def test_random_frozen_weights_resume_from_the_checkpoint(tmp_path, flags, monkeypatch):
     flags = [*flags, "--model", tmp_path / "model/config.json", "--lora-rank", 2, "--save-every", 1]
     want = train(1, tmp_path / "one", *flags, "--steps", 2)
@@ -96,6 +110,7 @@ def test_epochs_targets_dtype_and_template(tmp_path, flags, capsys):
     out, err = capsys.readouterr()
     assert re.findall(r"step (\d)/7: loss", out) == ["1", "3", "6", "7"] and "\r" not in out + err
     assert f"--data: 20 examples in {rows} rows, and none too long" in out
+    assert "The run ends at step 7, within --warmup-steps 10" in out
 
     fields = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
     assert (fields["r"], fields["lora_alpha"]) == (2, 3)

@@ -21,6 +21,8 @@ def export(model: Llama, source: Source, args: Namespace, ranks: Peers) -> None:
     )
     dtype = args.export_dtype and getattr(torch, args.export_dtype)
     if args.export_merged:
+        if args.export_dtype not in (None, args.dtype):
+            model.float()  # or the merge would first round to the frozen weights' dtype
         merge_lora(model)
     with ExitStack() as stack:
         with ranks.agreeing():

@@ -389,6 +389,11 @@ class Trainer:
             lines.append("--interleave changes nothing at --tp 1, which has no wire to hide.")
         if args.seq_len > (trained := self.source.config.max_position_embeddings):
             lines.append(f"--seq-len is past the model's max_position_embeddings={trained}.")
+        if args.epochs is not None and args.steps <= args.warmup_steps:
+            lines.append(
+                f"The run ends at step {args.steps}, within --warmup-steps {args.warmup_steps}, so "
+                "it will learn little. Lower --batch-size or --seq-len, or raise --epochs."
+            )
         if not self.saves_at_end and args.export is None:
             lines.append("This run keeps no weights: add --export, or --out and --save-every.")
         if self.progress.step:
