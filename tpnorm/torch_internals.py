@@ -554,9 +554,27 @@ def reserve_symmetric_workspace(group_name: str, nbytes: int) -> None:
     of two, so all that are kept take less than the newest.
     """
     symmetric = importlib.import_module("torch.distributed._symmetric_memory")
-    symmetric.get_symm_mem_workspace(group_name, 1 << (nbytes - 1).bit_length())
-    workspace = symmetric._group_name_to_workspace_tensor[group_name]
-    _workspaces[id(workspace)] = workspace
+    in_use = symmetric._group_name_to_workspace_tensor
+    if in_use.get(group_name) is None or in_use[group_name].nbytes < nbytes:
+        with _alone_on_the_gpus(group_name):
+            symmetric.get_symm_mem_workspace(group_name, 1 << (nbytes - 1).bit_length())
+    _workspaces[id(in_use[group_name])] = in_use[group_name]
+
+
+@contextlib.contextmanager
+def _alone_on_the_gpus(group_name: str) -> Iterator[None]:
+    """torch 2.11 sets up symmetric memory on the default stream, whichever is current.
+
+    It puts the peers' addresses into memory that the current stream has freed, but whose kernels
+    may not have run yet. And a peer could signal before the signals are zeroed.
+    """
+    if torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("overlap=True must run once at this size before a CUDA graph's capture")
+    torch.cuda.synchronize()
+    yield
+    torch.cuda.synchronize()
+    group = _resolve_process_group(group_name)  # type: ignore[arg-type]
+    dist.barrier(group, device_ids=[torch.cuda.current_device()])
 
 
 # CUDA

@@ -9,7 +9,7 @@ from torch._subclasses import FakeTensorMode
 
 from tpnorm.fused import wire
 from tpnorm.fused.matmul import Matmul
-from tpnorm.parallel import copy_engines
+from tpnorm.parallel import copy_engines, pipelines
 
 
 def _local_sum(partial, *_):
@@ -17,13 +17,10 @@ def _local_sum(partial, *_):
     return partial.view(2, -1, partial.shape[-1]).sum(dim=0)
 
 
-@pytest.mark.parametrize("kind", [wire.CopyEngineWire, wire.OverlappedWire])
-def test_autocast_does_not_widen_a_reduce_scatter(kind, monkeypatch):
-    operators = SimpleNamespace(reduce_scatter=_local_sum, fused_matmul_reduce_scatter=_local_sum)
-    for module in (wire, copy_engines):
-        monkeypatch.setattr(module, "symmetric_memory_operators", lambda: operators)
+def test_autocast_does_not_widen_a_reduce_scatter(monkeypatch):
+    operators = SimpleNamespace(reduce_scatter=_local_sum)
+    monkeypatch.setattr(copy_engines, "symmetric_memory_operators", lambda: operators)
     monkeypatch.setattr(copy_engines, "reserve_symmetric_workspace", mock.Mock())
-    monkeypatch.setattr(wire.OverlappedWire, "_keep_workspace", mock.Mock())
     group = SimpleNamespace(name="", size=2)
     with FakeTensorMode():
         x = torch.empty(4, 4, device="cuda", dtype=torch.bfloat16)
@@ -32,7 +29,32 @@ def test_autocast_does_not_widen_a_reduce_scatter(kind, monkeypatch):
         try:
             assert _local_sum(x).dtype is torch.float32
             matmul.forward = lambda x, weight: x
-            out = kind(group, seq_dim=0).forward_then_reduce(x, matmul, x)
+            out = wire.CopyEngineWire(group, seq_dim=0).forward_then_reduce(x, matmul, x)
         finally:
             torch.set_autocast_enabled("cuda", False)
     assert out.dtype is torch.bfloat16
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_the_pipelines_reserve_first_and_give_what_they_tell_the_compiler(dim, monkeypatch):
+    """In place of torch's stand those of two equal ranks, with its strides and autocast's dtype."""
+    reserved = []
+
+    def gather_matmul(x, rights, dim, _name, return_A):
+        whole = torch.cat([x.movedim(dim, 0)] * 2)
+        assert reserved.pop() == whole.nbytes
+        return whole.movedim(0, dim) if return_A else None, [(whole @ rights[0]).movedim(0, dim)]
+
+    def matmul_reduce_scatter(x, right, _sum, dim, _name):
+        assert reserved.pop() == (x @ right).nbytes
+        return 2 * (x @ right).chunk(2, dim)[0].float()
+
+    operators = SimpleNamespace(
+        fused_all_gather_matmul=gather_matmul, fused_matmul_reduce_scatter=matmul_reduce_scatter
+    )
+    monkeypatch.setattr(pipelines, "symmetric_memory_operators", lambda: operators)
+    monkeypatch.setattr(pipelines, "reserve_symmetric_workspace", lambda _, n: reserved.append(n))
+    arguments = (torch.randn(4, 6, 8).bfloat16(), torch.randn(8, 3).bfloat16(), dim, "", 2)
+    torch.library.opcheck(pipelines.matmul_reduce_scatter, arguments)
+    for keep_gathered in (False, True):
+        torch.library.opcheck(pipelines.gather_matmul, (*arguments, keep_gathered))

@@ -16,10 +16,13 @@ from torch.utils.checkpoint import checkpoint
 import tpnorm
 from tests.fp8.test_ranks import WHOLE_MODEL
 from tests.interleave.models import own_grads, own_step, stack_of, tokens
-from tests.parity import assert_same, count, recording, tp_group
+from tests.parity import assert_same, count, own, recording, tp_group
 from tpnorm.fused import wgrad_stream
 from tpnorm.fused.deferred import DeferredWire
+from tpnorm.fused.matmul import Matmul
+from tpnorm.fused.wire import CopyEngineWire, OverlappedWire
 from tpnorm.parallel import comm
+from tpnorm.parallel.group import Group
 
 pytestmark = [pytest.mark.gpu, pytest.mark.ranks(2, lane="streams")]
 _CYCLES = 4_000_000  # about 2 ms, which is many kernels of these sizes
@@ -132,6 +135,22 @@ def test_late_wgrads_would_show_a_missing_wait():
     differs = torch.stack([(got[name] != want[name]).any() for name in want]).any().int()
     dist.all_reduce(differs)
     assert differs
+
+
+@pytest.mark.parametrize("kind", [CopyEngineWire, OverlappedWire])
+def test_symmetric_memory_is_set_up_safely_on_a_busy_stream(kind):
+    """Its first use, and each larger one, may come in a graph's warm-up, on another stream."""
+    wire, weight = kind(Group(dist.new_group()), seq_dim=0), torch.eye(64, device="cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for rows in (16, 64, 256):
+            whole = torch.arange(rows * 64.0, device="cuda").view(rows, 64)
+            x = own(whole).contiguous()
+            _overwrite_free_memory()  # loading its kernel would wait for the GPU
+            torch.cuda._sleep(100 * _CYCLES)
+            _overwrite_free_memory()
+            got = wire.gather_then_forward(x, Matmul(None, x, weight), weight, bias=None)
+            assert torch.equal(got, whole)
 
 
 @pytest.mark.parametrize("seq_dim", [0, 1])

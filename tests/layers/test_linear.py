@@ -159,6 +159,22 @@ def test_overlap(seq_dim, backend):
     assert_same(got[2], want[2])
 
 
+@pytest.mark.gpu
+@pytest.mark.ranks(2, lane="overlap")
+def test_overlap_compiled_and_in_a_graph():
+    def build(group):
+        return tpnorm.SwiGLUMLP(64, 128, overlap=group is not None, tp_group=group, device=DEVICE)
+
+    whole, sharded = twins(build, dist.new_group())
+    forward = torch.compile(sharded, fullgraph=True, dynamic=False, backend="aot_eager")
+    step = tpnorm.graph_step(lambda x, upstream: forward(x).backward(upstream))
+    for length in (16, 64, 16):  # the second needs more symmetric memory than the first's graph has
+        x, upstream = randn(2, length, 4, 64)
+        whole(x).backward(upstream)
+        step(own(x).contiguous(), own(upstream).contiguous())
+    assert_same(tpnorm.full_grads(sharded), tpnorm.full_grads(whole))
+
+
 def test_overlap_is_refused_where_it_cannot_run():
     with pytest.raises(ValueError, match="overlap=True needs sequence_parallel"):
         tpnorm.SwiGLUMLP(8, 8, overlap=True, sequence_parallel=False)

@@ -12,15 +12,9 @@ import torch
 from torch import Tensor
 
 from tpnorm.fused.matmul import Matmul
-from tpnorm.ops.backend import cast
-from tpnorm.parallel import comm, copy_engines
+from tpnorm.parallel import comm, copy_engines, pipelines
 from tpnorm.parallel.group import Group
-from tpnorm.torch_internals import (
-    backend_for,
-    reserve_symmetric_workspace,
-    symmetric_memory_operators,
-    writable,
-)
+from tpnorm.torch_internals import backend_for, symmetric_memory_operators, writable
 
 
 class Wire:
@@ -126,11 +120,6 @@ class OverlappedWire(SequenceWire):
     def apart_from_matmuls(self) -> SequenceWire:
         return CopyEngineWire(self.group, self.seq_dim)
 
-    def _keep_workspace(self) -> None:
-        """A graph has captured its address, and a larger shape would make torch free it."""
-        if not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing():
-            reserve_symmetric_workspace(self.group.name, nbytes=1)
-
     def gather_then_forward(
         self, x: Tensor, matmul: Matmul, weight: Tensor, bias: Tensor | None
     ) -> Tensor:
@@ -138,11 +127,8 @@ class OverlappedWire(SequenceWire):
         return out if bias is None else writable(out).add_(matmul.bias_vector(bias))
 
     def forward_then_reduce(self, x: Tensor, matmul: Matmul, weight: Tensor) -> Tensor:
-        self._keep_workspace()
-        out = symmetric_memory_operators().fused_matmul_reduce_scatter(
-            x.contiguous(), matmul.matrix(weight).t(), "sum", self.seq_dim, self.group.name
-        )
-        return cast(out, matmul.dtype)  # under autocast, its sum gives float32
+        group, right = self.group, matmul.matrix(weight).t()
+        return pipelines.matmul_reduce_scatter(x, right, self.seq_dim, group.name, group.size)
 
     def gather_then_dgrad(
         self, dout: Tensor, matmul: Matmul, weight: Tensor
@@ -152,11 +138,10 @@ class OverlappedWire(SequenceWire):
     def _gather_and_multiply(
         self, x: Tensor, right: Tensor, keep_gathered: bool
     ) -> tuple[Tensor, Tensor]:
-        self._keep_workspace()
-        whole, (out,) = symmetric_memory_operators().fused_all_gather_matmul(
-            x.contiguous(), [right], self.seq_dim, self.group.name, return_A=keep_gathered
+        group = self.group
+        return pipelines.gather_matmul(
+            x, right, self.seq_dim, group.name, group.size, keep_gathered
         )
-        return whole, out
 
 
 def _check_overlap(group: Group, sequence_parallel: bool) -> None:
