@@ -165,6 +165,7 @@ def test_overlap_compiled_and_in_a_graph():
     def build(group):
         return tpnorm.SwiGLUMLP(64, 128, overlap=group is not None, tp_group=group, device=DEVICE)
 
+    torch.compiler.reset()
     whole, sharded = twins(build, dist.new_group())
     forward = torch.compile(sharded, fullgraph=True, dynamic=False, backend="aot_eager")
     step = tpnorm.graph_step(lambda x, upstream: forward(x).backward(upstream))
@@ -172,6 +173,7 @@ def test_overlap_compiled_and_in_a_graph():
         x, upstream = randn(2, length, 4, 64)
         whole(x).backward(upstream)
         step(own(x).contiguous(), own(upstream).contiguous())
+    assert step.graph_count == 2
     assert_same(tpnorm.full_grads(sharded), tpnorm.full_grads(whole))
 
 
