@@ -480,7 +480,7 @@ def _describe_collective(operator: Any, arguments: tuple[Any, ...], group_name: 
     names = [argument.name for argument in operator._schema.arguments]
     named = dict(zip(names, arguments, strict=False))
     is_all_to_all = "alltoall" in operator._opname.replace("_", "")
-    ranks = _resolve_process_group(group_name).size() if is_all_to_all else 0  # type: ignore[arg-type]
+    ranks = group_named(group_name).size() if is_all_to_all else 0
     return Collective(
         operator=operator._opname,
         group_name=group_name,
@@ -573,8 +573,7 @@ def _alone_on_the_gpus(group_name: str) -> Iterator[None]:
     torch.cuda.synchronize()
     yield
     torch.cuda.synchronize()
-    group = _resolve_process_group(group_name)  # type: ignore[arg-type]
-    dist.barrier(group, device_ids=[torch.cuda.current_device()])
+    dist.barrier(group_named(group_name), device_ids=[torch.cuda.current_device()])
 
 
 # CUDA

@@ -178,6 +178,17 @@ def test_only_the_latest_wgrad_keeps_its_operands():
     assert len(jobs) == 8 and not any(job._tensors for job in jobs)
 
 
+def _watching_saved_tensors(saved):
+    """Adds a weak reference to the list for each tensor that autograd saves."""
+
+    def pack(tensor):
+        alias = tensor.detach()
+        saved.append(weakref.ref(alias))
+        return alias
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
+
+
 def _interrupt(_parameter):
     raise FloatingPointError
 
@@ -196,13 +207,7 @@ def test_an_interrupted_backward_leaves_no_write_to_main_grad_running():
 def test_an_interrupted_backward_keeps_no_activation():
     stack, saved = stack_of(tp_group("group")), []
     stack[1].sublayer.down.weight.register_post_accumulate_grad_hook(_interrupt)
-
-    def pack(tensor):
-        alias = tensor.detach()
-        saved.append(weakref.ref(alias))
-        return alias
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+    with _watching_saved_tensors(saved):
         loss = stack(tokens(2))[0].sum()
     with pytest.raises(FloatingPointError):
         loss.backward()
@@ -238,15 +243,9 @@ def test_it_saves_what_the_plain_schedule_saves(rows):
 @pytest.mark.ranks(2)
 def test_a_dropped_graph_is_freed_without_the_collector():
     stack, saved = tpnorm.Interleaved(*blocks(tp_group("group"))), []
-
-    def pack(tensor):
-        alias = tensor.detach()
-        saved.append(weakref.ref(alias))
-        return alias
-
     gc.disable()
     try:
-        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        with _watching_saved_tensors(saved):
             stack(own(randn(8, 2, 64)))
         assert saved and not any(reference() is not None for reference in saved)
     finally:

@@ -250,8 +250,6 @@ def test_opcheck_on_every_other_operator():
 
     ours = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("tpnorm::")]
     checked = [*OPERATORS, *(operator._opname for operator in recorder.calls)]
-    checked += [
-        "gather_matmul",
-        "matmul_reduce_scatter",
-    ]  # in tests/interleave/test_copy_engines.py
+    # tests/interleave/test_copy_engines.py checks these.
+    checked += ["gather_matmul", "matmul_reduce_scatter"]
     assert sorted(ours) == sorted(f"tpnorm::{name}" for name in checked)
