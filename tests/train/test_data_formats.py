@@ -153,6 +153,13 @@ def test_a_spreadsheet_without_the_field_is_prose_as_before(write, caplog):
     assert text_of(file, field="a", corrected=False) == "q,a\n1,2\n\0"
 
 
+def test_a_spreadsheet_saved_as_text_is_prose_as_before_and_pointed_out(write, caplog):
+    assert text_of(write("a.txt", "text\nof prose")) and not caplog.text
+    file = write("b.txt", "instruction\toutput\r\nq\ta\r\n".encode("utf-16"))
+    assert text_of(file) == "instruction\toutput\nq\ta\n\0"
+    assert "b.txt starts as a spreadsheet does" in caplog.text
+
+
 @pytest.mark.parametrize("name", ["a.parquet", "a.json", "a.csv", "a.jsonl.zst"])
 @pytest.mark.slow
 def test_memory_is_flat(write, name):
@@ -238,6 +245,45 @@ def test_a_card_names_the_configs_and_their_files(write, tmp_path):
         _names(folder, split="dev")
     with pytest.raises(ValueError, match="--data-split needs a data set's folder or name"):
         _names(folder / "long/train.csv", split="test")
+
+
+def _with_card(write, paths):
+    card = f"---\nconfigs:\n- config_name: default\n  data_files: {json.dumps(paths)}\n---\n"
+    return write("set/README.md", card).parent
+
+
+@pytest.mark.parametrize(
+    ("pattern", "want"),
+    [
+        ("**/train.csv", ["a/b/train.csv", "train.csv"]),
+        ("**/b/*.csv", ["a/b/pretrain.csv", "a/b/train.csv"]),
+        ("./*.csv", ["train.csv"]),
+        ("a/**", ["a/b/c/d.csv", "a/b/pretrain.csv", "a/b/train.csv"]),
+    ],
+)
+def test_a_cards_patterns_keep_to_whole_folders_and_names(write, pattern, want):
+    for name in ("train.csv", "a/b/train.csv", "a/b/pretrain.csv", "a/b/c/d.csv"):
+        write(f"set/{name}", "")
+    assert _names(_with_card(write, [pattern])) == want
+
+
+def test_a_split_that_is_not_whole_is_refused(write, tmp_path):
+    for name in ("train-00000-of-00002", "test-00000-of-00001", "a"):
+        write(f"set/{name}.parquet", "")
+    with pytest.raises(ValueError, match=r"has 1 of the 2 files train-\*. Fetch the rest"):
+        _names(tmp_path / "set")
+    assert _names(tmp_path / "set", split="test") == ["test-00000-of-00001.parquet"]
+    with pytest.raises(ValueError, match=r"has no file b\.parquet, which its README\.md lists"):
+        _names(_with_card(write, ["a.parquet", "b.parquet"]))
+    with pytest.raises(ValueError, match=r"README\.md has the path '\*\*\.parquet'"):
+        _names(_with_card(write, ["**.parquet"]))
+
+
+def test_links_in_a_data_set_are_followed_but_not_round_a_loop(write, tmp_path):
+    folder = write("set/a/train.parquet", "").parents[1]
+    (folder / "b").symlink_to(write("elsewhere/train.parquet", "").parent)
+    (folder / "a/up").symlink_to(folder)
+    assert _names(folder) == ["a/train.parquet", "b/train.parquet"]
 
 
 def test_a_folder_of_text_gives_all_of_it_as_before_and_one_of_chats_its_split(write, tmp_path):

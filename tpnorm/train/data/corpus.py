@@ -120,7 +120,7 @@ class Corpus(Samples):
         stream = TokenStream(files, tokenizer, field, corrected=corrected)
         if corrected:
             found.warn_of_skipped()
-            stream.warn_of_spreadsheets_without_header()
+            stream.warn_of_spreadsheets_read_as_prose()
         tokens, self.fingerprint, self.corrections = cached_tokens(stream, cache_dir, timeout)
         if len(files) < len(found.files):
             self.corrections |= Correction.CARD

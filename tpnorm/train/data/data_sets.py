@@ -1,8 +1,8 @@
 """Which files of a data set, in a folder or on the hub, hold one split of one config."""
 
-import fnmatch
 import os
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
@@ -23,7 +23,8 @@ _SPLIT_WORDS = {
     "validation": ("validation", "valid", "val", "dev"),
     "test": ("test", "testing", "eval", "evaluation"),
 }
-_SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}.*")
+_SHARD = re.compile(r"(?P<stem>.+)-(?P<index>\d{5})-of-(?P<total>\d{5}).*")
+_WILDCARD = re.compile(r"[*?\[]")
 CARD = "README.md"
 
 
@@ -49,8 +50,8 @@ def is_named_for_a_split(file: Path) -> bool:
 def _split_of(name: str) -> str | None:
     path = PurePosixPath(name)
     if shard := _SHARD.fullmatch(path.name):  # as data/train_sft-00000-of-00003.parquet
-        if shard[1] != "data":
-            return shard[1]
+        if shard["stem"] != "data":
+            return shard["stem"]
         if path.parent.name:  # as `save_to_disk` has it
             return path.parent.name
     # A folder that is named for a split decides. Otherwise the nearest name with such a word does.
@@ -80,17 +81,22 @@ def _splits_by_name(names: Sequence[str]) -> dict[str, list[str]]:
 
 
 def _matching(names: Sequence[str], patterns: Any) -> list[str]:
-    """As in a shell, `*` stays within a folder, and `**` does not."""
-    listed = [patterns] if isinstance(patterns, str) else patterns
-    return [
-        name
-        for name in names
-        if any(
-            fnmatch.fnmatchcase(name, pattern.replace("**/", "*"))
-            and ("**" in pattern or name.count("/") == pattern.count("/"))
-            for pattern in (pattern.removeprefix("./") for pattern in listed)
-        )
-    ]
+    """As in a shell, `*` stays within a folder, and `**` does not.
+
+    A pattern with no wildcard is returned even if no file has that name, so that it is missed.
+    """
+    found = set()
+    for given in [patterns] if isinstance(patterns, str) else patterns:
+        pattern = given.removeprefix("./")
+        if not _WILDCARD.search(pattern):
+            found.add(pattern)
+            continue
+        try:
+            expression = re.compile(require("fsspec.utils", "data").glob_translate(pattern))
+        except ValueError as error:
+            raise ValueError(f"the data set's {CARD} has the path {given!r}: {error}") from None
+        found.update(filter(expression.match, names))
+    return sorted(found)
 
 
 def _splits_by_card(names: Sequence[str], config: dict[str, Any]) -> dict[str, list[str]]:
@@ -144,24 +150,53 @@ def _chosen(source: str, names: Sequence[str], card: Path | None, choice: Choice
     if not splits:
         raise ValueError(f"{flag} {source} holds no Parquet, Arrow, JSON, CSV or text files")
     for split in [choice.split] if choice.split else choice.default_splits:
-        if split in splits:
-            return splits[split]
+        if split not in splits:
+            continue
+        if missing := sorted({*splits[split]} - {*names}):
+            raise ValueError(
+                f"{flag} {source} has no file {missing[0]}, which its {CARD} lists in the split "
+                f"{split}. Fetch it, or name the files to read in {flag}"
+            )
+        return splits[split]
     raise ValueError(f"{flag} {source} has the splits {list(splits)}: name one with {split_flag}")
+
+
+def _is_loop(folder: Path) -> bool:
+    return folder.resolve() in {parent.resolve() for parent in folder.absolute().parents}
 
 
 def _names_in(folder: Path) -> list[str]:
     names = []
-    for parent, folders, files in os.walk(folder, followlinks=False):
-        folders[:] = [name for name in folders if not name.startswith(".")]
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        folders[:] = [
+            name
+            for name in folders
+            if not name.startswith(".") and not _is_loop(Path(parent, name))
+        ]
         if "tokenizer_config.json" not in files:  # a model
             names += [Path(parent, name).relative_to(folder).as_posix() for name in files]
     return [name for name in names if not Path(name).name.startswith(".")]
 
 
+def _check_shards(folder: Path, names: Sequence[str], chosen: Sequence[str], flag: str) -> None:
+    """A download that was stopped leaves a part of a split."""
+    present: dict[tuple[str, str], set[str]] = defaultdict(set)
+    for shard in filter(None, map(_SHARD.fullmatch, names)):
+        present[shard["stem"], shard["total"]].add(shard["index"])
+    for shard in filter(None, map(_SHARD.fullmatch, chosen)):
+        count, total = len(present[shard["stem"], shard["total"]]), int(shard["total"])
+        if count < total:
+            raise ValueError(
+                f"{flag} {folder} has {count} of the {total} files {shard['stem']}-*. Fetch the "
+                f"rest, or name the files to read in {flag}"
+            )
+
+
 def in_folder(folder: Path, choice: Choice) -> list[Path]:
-    return [
-        folder / name for name in _chosen(str(folder), _names_in(folder), folder / CARD, choice)
-    ]
+    names = _names_in(folder)
+    chosen = _chosen(str(folder), names, folder / CARD, choice)
+    _check_shards(folder, names, chosen, flag=choice.flags[0])
+    return [folder / name for name in chosen]
 
 
 def passed_over(folder: Path, choice: Choice) -> list[Path]:
@@ -182,7 +217,7 @@ def on_hub(name: str, choice: Choice) -> list[Path]:
         try:
             names = hub.HfApi().list_repo_files(name, repo_type="dataset", revision=commit)
         except (hub.errors.OfflineModeIsEnabled, require("httpx").TransportError):
-            return _whole_shards(in_folder(folder, choice))
+            return in_folder(folder, choice)
         return [
             Path(hub.hf_hub_download(name, file, repo_type="dataset", revision=commit))
             for file in _chosen(name, names, folder / CARD, choice)
@@ -192,14 +227,3 @@ def on_hub(name: str, choice: Choice) -> list[Path]:
             f"{choice.flags[0]} {name} does not exist, and fetching a data set of that name from "
             f"the hub failed: {error}"
         ) from error
-
-
-def _whole_shards(files: list[Path]) -> list[Path]:
-    """A cache may hold a part of a split, from a download that was stopped."""
-    for file in files:
-        count = re.search(r"-\d{5}-of-(\d{5})", file.name)
-        if count and int(count[1]) > len(files):
-            raise ValueError(
-                f"{file.parent} has {len(files)} of {int(count[1])} files of the split"
-            )
-    return files

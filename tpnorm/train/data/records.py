@@ -216,6 +216,13 @@ def _header(line: str, separator: str, field: str) -> list[str]:
     return [name if name.lower() == field.lower() else name.lower() for name in names]
 
 
+def has_header_with_tabs(file: Path, field: str) -> bool:
+    """As a spreadsheet has that Excel saved as text."""
+    with reader.opened(file) as stream:
+        header = _header(stream.readline(reader.PIECE), "\t", field)
+    return len(header) > 1 and bool({field, *EXAMPLE_FIELDS} & set(header))
+
+
 def _spreadsheet(file: Path, field: str) -> Records:
     rows, number = _rows(file, field), 1
     header = next(rows)

@@ -96,13 +96,18 @@ class TokenStream:
                     raise ValueError(f"{where}: {error}") from None
         yield from self._short_documents(batch)
 
-    def warn_of_spreadsheets_without_header(self) -> None:
+    def warn_of_spreadsheets_read_as_prose(self) -> None:
         for file in self.files:
-            is_spreadsheet = reader.suffix(file) in records.SPREADSHEETS
-            if is_spreadsheet and not records.records_of(file, self.field):
+            suffix = reader.suffix(file)
+            if suffix in records.SPREADSHEETS and not records.records_of(file, self.field):
                 warn(
                     f"{file} has no column {self.field!r}, and is read as prose. --data-field "
                     f"names a column of text, and examples need {records.EXAMPLE_SHAPES}."
+                )
+            elif suffix in reader.PLAIN_TEXT and records.has_header_with_tabs(file, self.field):
+                warn(
+                    f"{file} starts as a spreadsheet does, but is read as prose. To read its "
+                    "rows, give it the extension .tsv."
                 )
 
     def _check_field_is_used(self) -> None:
