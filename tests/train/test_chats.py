@@ -140,6 +140,7 @@ ASKED = "<turn>user\nq<end>\n<turn>assistant\n"
         (chat([{"type": "text", "text": "q"}], "a"), None),
         ({"prompt": _messages(("user", "q")), "completion": _messages(("assistant", "a"))}, None),
         ({"prompt": "q", "completion": " a"}, "<s>q⟦ a</s>⟧"),
+        ({"prompt": "q", "completion": '[{"from":"Rome"}]'}, '<s>q⟦[{"from":"Rome"}]</s>⟧'),
         ({"prompt": "<s>q", "completion": "a</s>"}, "<s>q⟦a</s>⟧"),
         ({"input_ids": [256, 258, 259, 257]}, "<s>⟦<turn><end></s>⟧"),
         (
@@ -217,6 +218,30 @@ def test_thoughts_and_calls_count_and_results_do_not(template, want, pretrained)
 def test_a_template_that_drops_calls_is_refused(pretrained):
     with pytest.raises(ValueError, match="the chat template leaves out its tool_calls"):
         _turns(PLAIN, CALLING, pretrained)
+    call = {"role": "assistant", "content": "x", "function_call": {"name": "f"}}
+    with pytest.raises(ValueError, match="the chat template leaves out its function_call"):
+        _turns(PLAIN, [*_messages(("user", "q")), call], pretrained)
+
+
+def test_a_turn_is_not_cut_inside_a_marker_that_is_no_token(pretrained):
+    template = (
+        "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
+        "{{ '<|assistant|>' if add_generation_prompt else '<|stop|>' }}"
+    )
+    with pytest.raises(ValueError, match="cannot tell where the chat template puts message 3"):
+        _turns(template, _messages(*TURNS), pretrained)
+
+
+def test_what_a_template_leaves_out_is_counted(flags_for):
+    thinking = chat("q", "a")
+    thinking["messages"][1]["reasoning_content"] = "hm"
+    rows = [thinking, chat("q", "<think>hm</think>a"), chat("q", "<think>\n</think>a")]
+    rows.append({**chat("q", "a"), "tools": [{"name": "f"}]})
+    drops = PLAIN.replace("m.content", "m.content.rpartition('</think>')[2]")
+    said = samples_of(*flags_for(rows, drops)).describe()
+    assert "the final thoughts of 2 chats" in said and "the tools of 1 chats" in said
+    keeps = "{{ tools }}" + PLAIN.replace("{{ m.content", "{{ m.reasoning_content }}{{ m.content")
+    assert "leaves out" not in samples_of(*flags_for(rows, keeps)).describe()
 
 
 def test_what_is_written_as_json_inside_a_record():
@@ -315,6 +340,14 @@ def test_examples_are_packed_whole_and_the_long_ones_counted(flags_for):
     assert (labels[positions == 0] == -100).all()
 
 
+QUESTION, ANSWER = _messages(("user", "q")), _messages(("assistant", "a"))
+
+
+def test_messages_as_python_prints_them_are_named_for_that():
+    with pytest.raises(ValueError, match="This is Python's spelling, as from to_csv"):
+        example_of(Record({"messages": str(QUESTION + ANSWER)}.items()))
+
+
 @pytest.mark.parametrize(
     ("record", "template", "message"),
     [
@@ -323,6 +356,9 @@ def test_examples_are_packed_whole_and_the_long_ones_counted(flags_for):
         (chat("q", None), None, "the content of message 2 is null"),
         (chat([{"type": "image"}], "a"), None, "the content of message 1 is an array"),
         ({"messages": "Hello"}, None, "'messages' must be an array"),
+        ({"prompt": str(QUESTION), "completion": str(ANSWER)}, None, "'prompt' must be an array"),
+        ({"prompt": json.dumps(QUESTION)[:-3], "completion": "a"}, None, "'prompt' must be an"),
+        ({"prompt": "q", "completion": json.dumps(ANSWER)}, None, "'completion' holds messages"),
         ({"question": "q"}, None, "it has 'question', and needs messages"),
         ({"input_ids": [1, 260]}, None, "the id 260 is outside the model's 260 tokens"),
         ({"input_ids": [1, 2], "labels": [2, -100]}, None, "each label must be -100 or the id"),

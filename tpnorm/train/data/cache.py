@@ -20,7 +20,7 @@ from tpnorm.hf.lock import work_lock
 from tpnorm.train.data.stream import Correction
 from tpnorm.train.files import publish
 
-VERSION = 6  # raise it whenever the same files would give another cache
+VERSION = 7  # raise it whenever the same files would give another cache
 _TRAILER = struct.Struct("<32s32sB")  # hash of the files' state, hash of the tokens, corrections
 _CHECKSUM = struct.Struct("<I")  # CRC-32 of all that comes before it
 _END = _TRAILER.size + _CHECKSUM.size

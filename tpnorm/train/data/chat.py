@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 Message = dict[str, Any]
 Span = tuple[int, int]  # of characters
 _PROBE = "tpnorm-7c1e94-probe"
+_CALL_FIELDS = ("tool_calls", "function_call")
+_THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _ANSWER = {"role": "assistant", "content": _PROBE}
 # Some templates print today's date, and a run must have the same tokens on the day that it resumes.
 _DATE = datetime.datetime(2025, 1, 1)
@@ -39,14 +41,20 @@ class ChatTemplate:
 
     def render(self, chat: Chat) -> str:
         text = self._fill_template(chat, chat.messages)
-        if any("tool_calls" in message for message in chat.messages):
-            bare = [{k: v for k, v in m.items() if k != "tool_calls"} for m in chat.messages]
+        for field in _CALL_FIELDS:
+            if not any(message.get(field) for message in chat.messages):
+                continue
+            bare = [{k: v for k, v in m.items() if k != field} for m in chat.messages]
             if self._attempt(chat, bare) == text:
                 raise ValueError(
-                    "the chat template leaves out its tool_calls. Name one that has them with "
+                    f"the chat template leaves out its {field}. Name one that has them with "
                     "--chat-template, or write the calls into the content"
                 )
         return text
+
+    def drops_tools(self, chat: Chat, text: str) -> bool:
+        """Whether `text`, the chat's rendering, says nothing of the tools that it offers."""
+        return bool(chat.tools) and self._attempt(chat._replace(tools=None), chat.messages) == text
 
     def end_of_turn(self) -> str | None:
         """The added token with which the assistant ends its turn, if it has one."""
@@ -100,7 +108,9 @@ class ChatTemplate:
 
         def stops() -> Iterator[int]:
             if in_place is not None and text.endswith(after := in_place[1]):
-                yield len(text) - len(after) + len(self._closing(chat, after, as_last[1]))
+                closing = self._closing(chat, after, as_last[1])
+                if closing is not None:
+                    yield len(text) - len(after) + len(closing)
             # A tool call may close in its own way, or its result may need it.
             alone = self._attempt(chat, chat.messages[: index + 1])
             marks = list(self._added.finditer(alone, start))
@@ -141,8 +151,8 @@ class ChatTemplate:
         """Not every tokenizer flags its end of turn as special."""
         return self._special.search(text) or self._added.search(text)
 
-    def _closing(self, chat: Chat, after: str, as_last_turn: str) -> str:
-        """The start of `after` that still belongs to the turn, and not to the next one."""
+    def _closing(self, chat: Chat, after: str, as_last_turn: str) -> str | None:
+        """The start of `after` that belongs to the turn and not to the next, if that is clear."""
         last, own = self._first_mark(as_last_turn), self._first_mark(after)
         closing = as_last_turn if last is None else as_last_turn[: last.end()]
         if after.startswith(closing):
@@ -152,7 +162,26 @@ class ChatTemplate:
         if last and own and own[0] in of_user and closing[: last.start()] == after[: own.start()]:
             return after[: own.end()]
         ordinary = after if own is None else after[: own.start()]
-        return os.path.commonprefix([closing, ordinary])  # noqa: RUF071
+        unmarked = closing if last is None else closing[: last.start()]
+        shared = os.path.commonprefix([unmarked, ordinary])  # noqa: RUF071
+        # If both go on, they may have parted inside a marker that is no token, such as <|end|>.
+        if shared != ordinary and unmarked[len(shared) :].strip():
+            return None
+        return shared
+
+
+def drops_thoughts(chat: Chat, text: str) -> bool:
+    """Whether `text`, the chat's rendering, lacks the thoughts of its final answer.
+
+    Those of earlier turns are not asked for: templates drop them on purpose.
+    """
+    answer = chat.messages[-1]
+    if answer["role"] != "assistant":
+        return False
+    thoughts = [answer.get(field) for field in _THOUGHT_FIELDS]
+    if "</think>" in answer["content"]:
+        thoughts.append(answer["content"].partition("</think>")[0].rpartition("<think>")[2])
+    return any(isinstance(thought, str) and thought.strip() not in text for thought in thoughts)
 
 
 def _any_of(words: list[str]) -> re.Pattern[str]:

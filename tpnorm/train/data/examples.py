@@ -5,6 +5,7 @@ an example. Padding is examples of one token, 0, so that attention has no work o
 positions cannot switch LongRoPE. After the rows come the words of a `Tally`.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tpnorm.train.data import records, schemas
-from tpnorm.train.data.chat import Chat, ChatTemplate, Span
+from tpnorm.train.data.chat import Chat, ChatTemplate, Span, drops_thoughts
 from tpnorm.train.data.files import listed
 from tpnorm.train.data.stream import Correction
 from tpnorm.train.data.tokenizer import HuggingFaceTokenizer
@@ -26,6 +27,9 @@ class Tally(NamedTuple):
     too_long: int = 0
     longest: int = 0
     chats: int = 0
+    # Chats of which the template leaves out a part.
+    without_thoughts: int = 0
+    without_tools: int = 0
 
 
 class ExampleStream:
@@ -68,12 +72,15 @@ class ExampleStream:
                 elif (text := records.text_of(record, self.field, where)).strip():
                     yield where, schemas.Completion("", text)
 
-    def _tokenise(self, example: schemas.Example) -> schemas.Tokenised:
+    def _tokenise(self, example: schemas.Example, tally: Counter[str]) -> schemas.Tokenised:
         tokenizer = self.tokenizer
         if isinstance(example, schemas.Tokenised):
             return example
         if isinstance(example, Chat):
             text = self.template.render(example)
+            tally["chats"] += 1
+            tally["without_thoughts"] += drops_thoughts(example, text)
+            tally["without_tools"] += self.template.drops_tools(example, text)
             return self._with_spans(
                 text, [] if self.all_tokens else self.template.spans(example, text)
             )
@@ -95,9 +102,9 @@ class ExampleStream:
             counted |= (stops > start) & (starts < stop)
         return schemas.Tokenised(ids, counted.tolist())
 
-    def _words(self, where: str, example: schemas.Example) -> np.ndarray:
+    def _words(self, where: str, example: schemas.Example, tally: Counter[str]) -> np.ndarray:
         try:
-            ids, counted = self._tokenise(example)
+            ids, counted = self._tokenise(example, tally)
         except ValueError as error:
             raise ValueError(f"{where}: {error}") from None
         rows = self.tokenizer.embedding_rows or self.tokenizer.vocab_size
@@ -118,14 +125,14 @@ class ExampleStream:
 
     def __iter__(self) -> Iterator[np.ndarray]:
         rows: list[np.ndarray] = []
-        packed = too_long = longest = chats = 0
+        tally: Counter[str] = Counter()  # by the fields of `Tally`
         for where, example in self._examples():
-            words = self._words(where, example)
-            longest, chats = max(longest, len(words)), chats + isinstance(example, Chat)
+            words = self._words(where, example, tally)
+            tally["longest"] = max(tally["longest"], len(words))
             if len(words) > self.seq_len:
-                too_long += 1
+                tally["too_long"] += 1
                 continue
-            packed += 1
+            tally["packed"] += 1
             fitting = [i for i, row in enumerate(rows) if len(row) + len(words) <= self.seq_len]
             if fitting:
                 fullest = max(fitting, key=lambda index: len(rows[index]))
@@ -134,13 +141,14 @@ class ExampleStream:
             if len(rows) == _OPEN_ROWS:
                 yield self._padded(rows.pop(max(range(len(rows)), key=lambda i: len(rows[i]))))
             rows.append(words)
-        if not packed:
+        total = Tally(**tally)
+        if not total.packed:
             raise ValueError(
-                f"all {too_long:,} examples in {listed(self.files)} are longer than --seq-len "
-                f"{self.seq_len}, and the longest has {longest:,} tokens"
+                f"all {total.too_long:,} examples in {listed(self.files)} are longer than "
+                f"--seq-len {self.seq_len}, and the longest has {total.longest:,} tokens"
             )
         yield from map(self._padded, rows)
-        yield np.array(Tally(packed, too_long, longest, chats), np.uint32)
+        yield np.array(total, np.uint32)
 
     def _padded(self, row: np.ndarray) -> np.ndarray:
         return np.pad(row, (0, self.seq_len - len(row)), constant_values=FIRST)

@@ -1,6 +1,7 @@
 """The shapes in which data sets have their examples. Errors leave out where the record is."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from itertools import islice, pairwise
 from pathlib import Path
@@ -18,6 +19,9 @@ _ROLES = {
 }
 # Where one of these is 0, a ready token does not count.
 _LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+# How an array of messages starts, also where it is cut short, or spelt as Python prints it.
+_FIRST_ROLE = re.compile(r"""\s*\[\s*\{.*?["'](?:role|from)["']\s*:\s*["'](\w+)""", re.DOTALL)
+_SPELT_BY_PYTHON = re.compile(r"\s*\[?\s*\{'")
 
 
 class Completion(NamedTuple):
@@ -103,7 +107,10 @@ def _decoded(value: Any, name: str, kind: type) -> Any:
         try:
             value = json.loads(value, strict=False) if value.strip() else kind()
         except ValueError as error:
-            raise ValueError(f"{name} must be {wanted}, or one in JSON: {error}") from None
+            problem = f"{name} must be {wanted}, or one in JSON: {error}"
+            if _SPELT_BY_PYTHON.match(value):
+                problem += ". This is Python's spelling, as from to_csv: save Parquet or JSON Lines"
+            raise ValueError(problem) from None
     if not isinstance(value, kind):
         raise ValueError(f"{name} is {kind_of(value)}, not {wanted}")
     return value
@@ -161,17 +168,26 @@ def _chat(record: dict[str, Any], given: list[Any], first_counted: int = 0) -> C
     return Chat(messages, counted, tools or None, variables)
 
 
+def _first_role(text: str) -> str | None:
+    """If `text` starts as an array of messages does."""
+    start = _FIRST_ROLE.match(text)
+    return None if start is None else _ROLES.get(start[1].lower())
+
+
 def _spells_messages(text: str) -> bool:
     try:
         first = _decoded(text, "it", list)[0]
     except (ValueError, IndexError):
-        return False
+        return _first_role(text) is not None
     return isinstance(first, dict) and ("role" in first or "from" in first)
 
 
 def _prompt_and_completion(record: dict[str, Any]) -> Example:
     if isinstance(record["prompt"], str) and not _spells_messages(record["prompt"]):
-        return Completion(record["prompt"], _string(record, "completion"))
+        completion = _string(record, "completion")
+        if _first_role(completion) == "assistant":
+            raise ValueError("'completion' holds messages, but 'prompt' is text: make them alike")
+        return Completion(record["prompt"], completion)
     prompt = _array(record, "prompt")
     return _chat(record, prompt + _array(record, "completion"), first_counted=len(prompt))
 
