@@ -154,10 +154,10 @@ def test_a_spreadsheet_without_the_field_is_prose_as_before(write, caplog):
 
 
 def test_a_spreadsheet_saved_as_text_is_prose_as_before_and_pointed_out(write, caplog):
-    assert text_of(write("a.txt", "text\nof prose")) and not caplog.text
+    assert text_of(write("a.txt", "\tText\nof prose")) and not caplog.text
     file = write("b.txt", "instruction\toutput\r\nq\ta\r\n".encode("utf-16"))
     assert text_of(file) == "instruction\toutput\nq\ta\n\0"
-    assert "b.txt starts as a spreadsheet does" in caplog.text
+    assert "b.txt: this starts as a spreadsheet does" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.json", "a.csv", "a.jsonl.zst"])
@@ -257,7 +257,7 @@ def _with_card(write, paths):
     [
         ("**/train.csv", ["a/b/train.csv", "train.csv"]),
         ("**/b/*.csv", ["a/b/pretrain.csv", "a/b/train.csv"]),
-        ("./*.csv", ["train.csv"]),
+        ("./*", ["train.csv"]),
         ("a/**", ["a/b/c/d.csv", "a/b/pretrain.csv", "a/b/train.csv"]),
     ],
 )
@@ -267,16 +267,26 @@ def test_a_cards_patterns_keep_to_whole_folders_and_names(write, pattern, want):
     assert _names(_with_card(write, [pattern])) == want
 
 
-def test_a_split_that_is_not_whole_is_refused(write, tmp_path):
-    for name in ("train-00000-of-00002", "test-00000-of-00001", "a"):
-        write(f"set/{name}.parquet", "")
-    with pytest.raises(ValueError, match=r"has 1 of the 2 files train-\*. Fetch the rest"):
-        _names(tmp_path / "set")
-    assert _names(tmp_path / "set", split="test") == ["test-00000-of-00001.parquet"]
-    with pytest.raises(ValueError, match=r"has no file b\.parquet, which its README\.md lists"):
-        _names(_with_card(write, ["a.parquet", "b.parquet"]))
-    with pytest.raises(ValueError, match=r"README\.md has the path '\*\*\.parquet'"):
-        _names(_with_card(write, ["**.parquet"]))
+@pytest.mark.parametrize(
+    "shard",
+    ["train-00000-of-00002.parquet", "c4-train.00000-of-00002.json.gz", "a_0000_of_0002.csv"],
+)
+def test_a_split_that_lacks_a_shard_is_refused(write, shard):
+    folder = write(f"set/{shard}", "").parent
+    write(f"set/{shard.replace('0000', '0001', 1)}.part", "")
+    with pytest.raises(ValueError, match=r"has 1 of the 2 files .*\*\. Fetch the rest"):
+        _names(folder)
+    assert _names(_with_card(write, [shard])) == [shard]
+
+
+@pytest.mark.parametrize("path", ["b.parquet", "fr/*", "**.parquet"])
+def test_each_path_of_the_chosen_split_must_match_and_no_others(write, path):
+    write("set/a.parquet", "")
+    splits = [{"split": "train", "path": "a.*"}, {"split": "test", "path": ["a.*", path]}]
+    folder = _with_card(write, splits)
+    assert _names(folder) == ["a.parquet"]
+    with pytest.raises(ValueError, match=re.escape(f"its README.md lists {path!r}, but")):
+        _names(folder, split="test")
 
 
 def test_links_in_a_data_set_are_followed_but_not_round_a_loop(write, tmp_path):
@@ -284,6 +294,9 @@ def test_links_in_a_data_set_are_followed_but_not_round_a_loop(write, tmp_path):
     (folder / "b").symlink_to(write("elsewhere/train.parquet", "").parent)
     (folder / "a/up").symlink_to(folder)
     assert _names(folder) == ["a/train.parquet", "b/train.parquet"]
+    assert _names(folder / "a/..") == ["a/train.parquet", "b/train.parquet"]
+    (folder / "c").symlink_to(tmp_path / "gone")
+    assert find_files([folder]).skipped == [folder / "c"]
 
 
 def test_a_folder_of_text_gives_all_of_it_as_before_and_one_of_chats_its_split(write, tmp_path):

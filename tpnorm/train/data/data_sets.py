@@ -1,6 +1,8 @@
 """Which files of a data set, in a folder or on the hub, hold one split of one config."""
 
+import glob
 import os
+import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -23,8 +25,8 @@ _SPLIT_WORDS = {
     "validation": ("validation", "valid", "val", "dev"),
     "test": ("test", "testing", "eval", "evaluation"),
 }
-_SHARD = re.compile(r"(?P<stem>.+)-(?P<index>\d{5})-of-(?P<total>\d{5}).*")
-_WILDCARD = re.compile(r"[*?\[]")
+_SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}.*")  # as `datasets` names them, after their split
+_NUMBERED = re.compile(r"(?P<stem>.+[-._])(?P<index>\d{4,})[-_]of[-_](?P<total>\d{4,}).*")
 CARD = "README.md"
 
 
@@ -33,6 +35,13 @@ class Choice(NamedTuple):
     split: str | None = None
     default_splits: Sequence[str] = ("train",)  # in order of preference
     flags: tuple[str, str] = ("--data", "--data-split")  # for messages
+
+
+class _Split(NamedTuple):
+    """Either the files whose names put them in it, or the patterns that the card gives for it."""
+
+    files: Sequence[str] = ()
+    patterns: Sequence[str] = ()
 
 
 def is_hub_name(path: Path) -> bool:
@@ -50,8 +59,8 @@ def is_named_for_a_split(file: Path) -> bool:
 def _split_of(name: str) -> str | None:
     path = PurePosixPath(name)
     if shard := _SHARD.fullmatch(path.name):  # as data/train_sft-00000-of-00003.parquet
-        if shard["stem"] != "data":
-            return shard["stem"]
+        if shard[1] != "data":
+            return shard[1]
         if path.parent.name:  # as `save_to_disk` has it
             return path.parent.name
     # A folder that is named for a split decides. Otherwise the nearest name with such a word does.
@@ -67,49 +76,32 @@ def _has_format(name: str, suffixes: set[str]) -> bool:
     return reader.suffix(whole) in suffixes and not _NOT_DATA.fullmatch(Path(name).name)
 
 
-def _splits_by_name(names: Sequence[str]) -> dict[str, list[str]]:
+def _splits_by_name(names: Sequence[str], folder: str = "") -> dict[str, _Split]:
     splits: dict[str | None, list[str]] = {}
     for kind in _FORMATS:
         for name in names:
-            if _has_format(name, kind):
-                splits.setdefault(_split_of(name), []).append(name)
+            if name.startswith(folder) and _has_format(name, kind):
+                splits.setdefault(_split_of(name.removeprefix(folder)), []).append(name)
         if splits:
             break
     if unnamed := splits.pop(None, None):
         splits.setdefault("train", unnamed)
-    return {str(split): found for split, found in splits.items()}
+    return {str(split): _Split(files=found) for split, found in splits.items()}
 
 
-def _matching(names: Sequence[str], patterns: Any) -> list[str]:
-    """As in a shell, `*` stays within a folder, and `**` does not.
-
-    A pattern with no wildcard is returned even if no file has that name, so that it is missed.
-    """
-    found = set()
-    for given in [patterns] if isinstance(patterns, str) else patterns:
-        pattern = given.removeprefix("./")
-        if not _WILDCARD.search(pattern):
-            found.add(pattern)
-            continue
-        try:
-            expression = re.compile(require("fsspec.utils", "data").glob_translate(pattern))
-        except ValueError as error:
-            raise ValueError(f"the data set's {CARD} has the path {given!r}: {error}") from None
-        found.update(filter(expression.match, names))
-    return sorted(found)
-
-
-def _splits_by_card(names: Sequence[str], config: dict[str, Any]) -> dict[str, list[str]]:
+def _splits_by_card(names: Sequence[str], config: dict[str, Any]) -> dict[str, _Split]:
     folder = f"{config['data_dir'].strip('/')}/" if config.get("data_dir") else ""
-    inside = [name.removeprefix(folder) for name in names if name.startswith(folder)]
+
+    def split_at(paths: Any) -> _Split:
+        listed = [paths] if isinstance(paths, str) else paths
+        return _Split(patterns=[posixpath.normpath(glob.escape(folder) + path) for path in listed])
+
     given = config.get("data_files")
     if given is None:
-        splits = _splits_by_name(inside)
-    elif isinstance(given, list) and all(isinstance(entry, dict) for entry in given):
-        splits = {entry["split"]: _matching(inside, entry["path"]) for entry in given}
-    else:
-        splits = {"train": _matching(inside, given)}
-    return {split: [folder + name for name in found] for split, found in splits.items() if found}
+        return _splits_by_name(names, folder)
+    if isinstance(given, list) and all(isinstance(entry, dict) for entry in given):
+        return {entry["split"]: split_at(entry["path"]) for entry in given}
+    return {"train": split_at(given)}
 
 
 def _card_configs(card: Path | None) -> dict[str, dict[str, Any]]:
@@ -126,7 +118,7 @@ def _card_configs(card: Path | None) -> dict[str, dict[str, Any]]:
 
 def _splits(
     source: str, names: Sequence[str], card: Path | None, config: str | None
-) -> dict[str, list[str]]:
+) -> dict[str, _Split]:
     configs = _card_configs(card)
     if not configs and config in (None, "default"):
         return _splits_by_name(names)
@@ -144,29 +136,51 @@ def _splits(
     return _splits_by_card(names, configs[config])
 
 
-def _chosen(source: str, names: Sequence[str], card: Path | None, choice: Choice) -> list[str]:
+def _chosen(source: str, names: Sequence[str], card: Path | None, choice: Choice) -> _Split:
     flag, split_flag = choice.flags
     splits = _splits(f"{flag} {source}", sorted(names), card, choice.config)
     if not splits:
         raise ValueError(f"{flag} {source} holds no Parquet, Arrow, JSON, CSV or text files")
     for split in [choice.split] if choice.split else choice.default_splits:
-        if split not in splits:
-            continue
-        if missing := sorted({*splits[split]} - {*names}):
-            raise ValueError(
-                f"{flag} {source} has no file {missing[0]}, which its {CARD} lists in the split "
-                f"{split}. Fetch it, or name the files to read in {flag}"
-            )
-        return splits[split]
+        if split in splits:
+            return splits[split]
     raise ValueError(f"{flag} {source} has the splits {list(splits)}: name one with {split_flag}")
 
 
+def _matching(names: set[str], pattern: str) -> list[str]:
+    """As in a shell, `*` stays within a folder, and `**` does not. No wildcard takes the card."""
+    if pattern in names:
+        return [pattern]
+    expression = re.compile(require("fsspec.utils", "data").glob_translate(pattern))
+    files = map(PurePosixPath, filter(expression.match, names))
+    found = [
+        str(file) for file in files if file.name[0] != "." and not _NOT_DATA.fullmatch(file.name)
+    ]
+    if not found:
+        raise ValueError("no file matches it")
+    return found
+
+
+def _files_of(split: _Split, source: str, names: Sequence[str], choice: Choice) -> list[str]:
+    files, present = set(split.files), set(names)
+    for pattern in split.patterns:
+        try:
+            files.update(_matching(present, pattern))
+        except ValueError as error:
+            flag, split_flag = choice.flags
+            raise ValueError(
+                f"{flag} {source}: its {CARD} lists {pattern!r}, but {error}. Fetch what is "
+                f"missing, name the files to read in {flag}, or another split with {split_flag}"
+            ) from None
+    return sorted(files)
+
+
 def _is_loop(folder: Path) -> bool:
-    return folder.resolve() in {parent.resolve() for parent in folder.absolute().parents}
+    return folder.resolve() in {parent.resolve() for parent in folder.parents}
 
 
 def _names_in(folder: Path) -> list[str]:
-    names = []
+    folder, names = folder.resolve(), []
     for parent, folders, files in os.walk(folder, followlinks=True):
         folders[:] = [
             name
@@ -179,24 +193,30 @@ def _names_in(folder: Path) -> list[str]:
 
 
 def _check_shards(folder: Path, names: Sequence[str], chosen: Sequence[str], flag: str) -> None:
-    """A download that was stopped leaves a part of a split."""
-    present: dict[tuple[str, str], set[str]] = defaultdict(set)
-    for shard in filter(None, map(_SHARD.fullmatch, names)):
-        present[shard["stem"], shard["total"]].add(shard["index"])
-    for shard in filter(None, map(_SHARD.fullmatch, chosen)):
-        count, total = len(present[shard["stem"], shard["total"]]), int(shard["total"])
+    """A download that was stopped leaves a part of a split, and perhaps a file such as *.part."""
+
+    def series(shard: re.Match[str]) -> tuple[str, str, str]:
+        return shard["stem"], shard["total"], PurePosixPath(shard.string).suffix
+
+    present: dict[tuple[str, str, str], set[str]] = defaultdict(set)
+    for shard in filter(None, map(_NUMBERED.fullmatch, names)):
+        present[series(shard)].add(shard["index"])
+    for shard in filter(None, map(_NUMBERED.fullmatch, chosen)):
+        count, total = len(present[series(shard)]), int(shard["total"])
         if count < total:
             raise ValueError(
-                f"{flag} {folder} has {count} of the {total} files {shard['stem']}-*. Fetch the "
+                f"{flag} {folder} has {count} of the {total} files {shard['stem']}*. Fetch the "
                 f"rest, or name the files to read in {flag}"
             )
 
 
 def in_folder(folder: Path, choice: Choice) -> list[Path]:
     names = _names_in(folder)
-    chosen = _chosen(str(folder), names, folder / CARD, choice)
-    _check_shards(folder, names, chosen, flag=choice.flags[0])
-    return [folder / name for name in chosen]
+    split = _chosen(str(folder), names, folder / CARD, choice)
+    files = _files_of(split, str(folder), names, choice)
+    # A card may pick some shards by name.
+    _check_shards(folder, names, sorted({*files} - {*split.patterns}), flag=choice.flags[0])
+    return [folder / name for name in files]
 
 
 def passed_over(folder: Path, choice: Choice) -> list[Path]:
@@ -204,7 +224,11 @@ def passed_over(folder: Path, choice: Choice) -> list[Path]:
     if choice != Choice() or _card_configs(folder / CARD):
         return []
     suffixes, chosen = set().union(*_FORMATS, reader.MARKUP), set(in_folder(folder, choice))
-    files = [folder / name for name in sorted(_names_in(folder)) if _has_format(name, suffixes)]
+    files = [
+        folder / name
+        for name in sorted(_names_in(folder))
+        if _has_format(name, suffixes) or not (folder / name).exists()  # a link to what is gone
+    ]
     return [file for file in files if file not in chosen]
 
 
@@ -218,9 +242,10 @@ def on_hub(name: str, choice: Choice) -> list[Path]:
             names = hub.HfApi().list_repo_files(name, repo_type="dataset", revision=commit)
         except (hub.errors.OfflineModeIsEnabled, require("httpx").TransportError):
             return in_folder(folder, choice)
+        split = _chosen(name, names, folder / CARD, choice)
         return [
             Path(hub.hf_hub_download(name, file, repo_type="dataset", revision=commit))
-            for file in _chosen(name, names, folder / CARD, choice)
+            for file in _files_of(split, name, names, choice)
         ]
     except (OSError, require("httpx").HTTPError) as error:
         raise ValueError(

@@ -219,8 +219,8 @@ def _header(line: str, separator: str, field: str) -> list[str]:
 def has_header_with_tabs(file: Path, field: str) -> bool:
     """As a spreadsheet has that Excel saved as text."""
     with reader.opened(file) as stream:
-        header = _header(stream.readline(reader.PIECE), "\t", field)
-    return len(header) > 1 and bool({field, *EXAMPLE_FIELDS} & set(header))
+        names = set(_header(stream.readline(reader.PIECE), "\t", field)) - {""}
+    return len(names) > 1 and bool({field, *EXAMPLE_FIELDS} & names)
 
 
 def _spreadsheet(file: Path, field: str) -> Records:

@@ -97,6 +97,7 @@ class TokenStream:
         yield from self._short_documents(batch)
 
     def warn_of_spreadsheets_read_as_prose(self) -> None:
+        saved_as_text = []
         for file in self.files:
             suffix = reader.suffix(file)
             if suffix in records.SPREADSHEETS and not records.records_of(file, self.field):
@@ -105,10 +106,12 @@ class TokenStream:
                     f"names a column of text, and examples need {records.EXAMPLE_SHAPES}."
                 )
             elif suffix in reader.PLAIN_TEXT and records.has_header_with_tabs(file, self.field):
-                warn(
-                    f"{file} starts as a spreadsheet does, but is read as prose. To read its "
-                    "rows, give it the extension .tsv."
-                )
+                saved_as_text.append(file)
+        if saved_as_text:
+            warn(
+                f"{listed(saved_as_text)}: this starts as a spreadsheet does, but is read as "
+                "prose. To read its rows, give it the extension .tsv."
+            )
 
     def _check_field_is_used(self) -> None:
         if not any(records.records_of(file, self.field) for file in self.files):
