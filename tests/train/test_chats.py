@@ -140,7 +140,6 @@ ASKED = "<turn>user\nq<end>\n<turn>assistant\n"
         (chat([{"type": "text", "text": "q"}], "a"), None),
         ({"prompt": _messages(("user", "q")), "completion": _messages(("assistant", "a"))}, None),
         ({"prompt": "q", "completion": " a"}, "<s>q⟦ a</s>⟧"),
-        ({"prompt": "q", "completion": '[{"from":"Rome"}]'}, '<s>q⟦[{"from":"Rome"}]</s>⟧'),
         ({"prompt": "<s>q", "completion": "a</s>"}, "<s>q⟦a</s>⟧"),
         ({"input_ids": [256, 258, 259, 257]}, "<s>⟦<turn><end></s>⟧"),
         (
@@ -223,23 +222,34 @@ def test_a_template_that_drops_calls_is_refused(pretrained):
         _turns(PLAIN, [*_messages(("user", "q")), call], pretrained)
 
 
-def test_a_turn_is_not_cut_inside_a_marker_that_is_no_token(pretrained):
-    template = (
-        "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
-        "{{ '<|assistant|>' if add_generation_prompt else '<|stop|>' }}"
-    )
+@pytest.mark.parametrize(
+    "end", ["<|end|>{{ '<|stop|>' if loop.last }}", "{{ '</s>' if loop.last else '<|end|>' }}"]
+)
+def test_an_end_of_turn_that_is_no_token_is_neither_cut_nor_lost(end, pretrained):
+    template = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}" + end + "{% endfor %}"
     with pytest.raises(ValueError, match="cannot tell where the chat template puts message 3"):
         _turns(template, _messages(*TURNS), pretrained)
+
+
+def test_a_turn_does_not_start_inside_a_marker_that_is_no_token(pretrained):
+    template = (
+        "{% for m in messages %}<turn>{% if m.role == 'assistant' %}"
+        "{{ '<think>' + m.thoughts if m.thoughts }}</think>{% endif %}{{ m.content }}<end>"
+        "{% endfor %}"
+    )
+    messages = [*_messages(("user", "q")), {"role": "assistant", "content": "a", "thoughts": "t"}]
+    assert _turns(template, messages, pretrained) == ["<think>t</think>a<end>"]
 
 
 def test_what_a_template_leaves_out_is_counted(flags_for):
     thinking = chat("q", "a")
     thinking["messages"][1]["reasoning_content"] = "hm"
+    thinking["messages"] += _messages(("tool", "1"))
     rows = [thinking, chat("q", "<think>hm</think>a"), chat("q", "<think>\n</think>a")]
-    rows.append({**chat("q", "a"), "tools": [{"name": "f"}]})
+    rows += [{**chat("q", "a"), field: [{"name": "f"}]} for field in ("tools", "functions")]
     drops = PLAIN.replace("m.content", "m.content.rpartition('</think>')[2]")
     said = samples_of(*flags_for(rows, drops)).describe()
-    assert "the final thoughts of 2 chats" in said and "the tools of 1 chats" in said
+    assert "the final thoughts of 2 of the chats" in said and "the tools of 2 of the chats" in said
     keeps = "{{ tools }}" + PLAIN.replace("{{ m.content", "{{ m.reasoning_content }}{{ m.content")
     assert "leaves out" not in samples_of(*flags_for(rows, keeps)).describe()
 
@@ -343,6 +353,21 @@ def test_examples_are_packed_whole_and_the_long_ones_counted(flags_for):
 QUESTION, ANSWER = _messages(("user", "q")), _messages(("assistant", "a"))
 
 
+@pytest.mark.parametrize(
+    ("prompt", "completion"),
+    [
+        ("q", '[{"from": "Rome"}]'),
+        ("q", '[{"name": "Ann", "role": "Assistant Professor"}]'),
+        ("Write a chat", json.dumps(QUESTION + ANSWER)),
+        ("[{'from': 'user@example.com'}] Is this spam?", "No"),
+        (f"{json.dumps(QUESTION)} Sum this up.", "a"),
+    ],
+)
+def test_text_that_only_resembles_messages_is_text(prompt, completion):
+    record = Record({"prompt": prompt, "completion": completion}.items())
+    assert example_of(record) == (prompt, completion)
+
+
 def test_messages_as_python_prints_them_are_named_for_that():
     with pytest.raises(ValueError, match="This is Python's spelling, as from to_csv"):
         example_of(Record({"messages": str(QUESTION + ANSWER)}.items()))
@@ -358,6 +383,8 @@ def test_messages_as_python_prints_them_are_named_for_that():
         ({"messages": "Hello"}, None, "'messages' must be an array"),
         ({"prompt": str(QUESTION), "completion": str(ANSWER)}, None, "'prompt' must be an array"),
         ({"prompt": json.dumps(QUESTION)[:-3], "completion": "a"}, None, "'prompt' must be an"),
+        ({"prompt": '[{"content": "lo', "completion": "a"}, None, "'prompt' must be an array"),
+        ({"prompt": "q", "completion": str(ANSWER)}, None, "'completion' holds messages"),
         ({"prompt": "q", "completion": json.dumps(ANSWER)}, None, "'completion' holds messages"),
         ({"question": "q"}, None, "it has 'question', and needs messages"),
         ({"input_ids": [1, 260]}, None, "the id 260 is outside the model's 260 tokens"),

@@ -17,6 +17,7 @@ Span = tuple[int, int]  # of characters
 _PROBE = "tpnorm-7c1e94-probe"
 _CALL_FIELDS = ("tool_calls", "function_call")
 _THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_OPEN_MARKER = re.compile(r"<[^<>\s]*\Z")
 _ANSWER = {"role": "assistant", "content": _PROBE}
 # Some templates print today's date, and a run must have the same tokens on the day that it resumes.
 _DATE = datetime.datetime(2025, 1, 1)
@@ -134,6 +135,7 @@ class ChatTemplate:
             return len(before)
         # A bare answer gets empty thoughts, where this turn has its own.
         shared = os.path.commonprefix([text, before])  # noqa: RUF071
+        shared = _OPEN_MARKER.sub("", shared)  # as where <think> and </think> part
         if history and shared.startswith(history):
             return len(shared)
         raise _cannot_tell(index)
@@ -164,10 +166,12 @@ class ChatTemplate:
         ordinary = after if own is None else after[: own.start()]
         unmarked = closing if last is None else closing[: last.start()]
         shared = os.path.commonprefix([unmarked, ordinary])  # noqa: RUF071
-        # If both go on, they may have parted inside a marker that is no token, such as <|end|>.
-        if shared != ordinary and unmarked[len(shared) :].strip():
+        if shared == ordinary:
+            return shared
+        if unmarked[len(shared) :].strip():  # they may have parted inside a marker that is no token
             return None
-        return shared
+        # With nothing in common, what follows may close this turn or open the next.
+        return shared if shared or ordinary.isspace() else None
 
 
 def drops_thoughts(chat: Chat, text: str) -> bool:
@@ -175,9 +179,9 @@ def drops_thoughts(chat: Chat, text: str) -> bool:
 
     Those of earlier turns are not asked for: templates drop them on purpose.
     """
-    answer = chat.messages[-1]
-    if answer["role"] != "assistant":
+    if not chat.counted:
         return False
+    answer = chat.messages[chat.counted[-1]]
     thoughts = [answer.get(field) for field in _THOUGHT_FIELDS]
     if "</think>" in answer["content"]:
         thoughts.append(answer["content"].partition("</think>")[0].rpartition("<think>")[2])

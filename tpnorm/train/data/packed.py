@@ -50,8 +50,8 @@ class PackedExamples(Samples):
         for part, count in dropped.items():
             if count:
                 said += (
-                    f". The chat template leaves out the {part} of {count:,} chats: to keep them, "
-                    "name another with --chat-template"
+                    f". The chat template leaves out the {part} of {count:,} of the chats: to keep "
+                    "them, name another with --chat-template"
                 )
         return said
 

@@ -19,8 +19,10 @@ _ROLES = {
 }
 # Where one of these is 0, a ready token does not count.
 _LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
-# How an array of messages starts, also where it is cut short, or spelt as Python prints it.
-_FIRST_ROLE = re.compile(r"""\s*\[\s*\{.*?["'](?:role|from)["']\s*:\s*["'](\w+)""", re.DOTALL)
+_OPENS_AS_MESSAGES = re.compile(
+    rf"""\s*\[\s*\{{\s*["'](content|(role|from)["']\s*:\s*["']({"|".join(_ROLES)}))["']""",
+    re.IGNORECASE,
+)
 _SPELT_BY_PYTHON = re.compile(r"\s*\[?\s*\{'")
 
 
@@ -164,30 +166,44 @@ def _chat(record: dict[str, Any], given: list[Any], first_counted: int = 0) -> C
         if message["role"] == "assistant" and message.get("weight") != 0
     ]
     tools = [_object(tool, "a tool") for tool in _array(record, "tools")]
+    tools = tools or [
+        {"type": "function", "function": _object(function, "a function")}
+        for function in _array(record, "functions")
+    ]
     variables = _object(record.get("chat_template_kwargs", ""), "'chat_template_kwargs'")
     return Chat(messages, counted, tools or None, variables)
 
 
-def _first_role(text: str) -> str | None:
-    """If `text` starts as an array of messages does."""
-    start = _FIRST_ROLE.match(text)
-    return None if start is None else _ROLES.get(start[1].lower())
-
-
-def _spells_messages(text: str) -> bool:
+def _first_speaker(text: str) -> str | None:
+    """The role of the first message, if `text` is an array of them in JSON."""
     try:
         first = _decoded(text, "it", list)[0]
     except (ValueError, IndexError):
-        return _first_role(text) is not None
-    return isinstance(first, dict) and ("role" in first or "from" in first)
+        return None
+    if not isinstance(first, dict) or not {"role", "from"} & {*first}:
+        return None
+    return str(first.get("role", first.get("from"))).lower()
+
+
+def _is_broken_chat(text: str) -> bool:
+    """Whether it is messages that are cut short, or spelt as Python prints them."""
+    if not _OPENS_AS_MESSAGES.match(text):
+        return False
+    try:
+        json.JSONDecoder(strict=False).raw_decode(text.lstrip())  # more text may follow a quotation
+    except ValueError:
+        return True
+    return False
 
 
 def _prompt_and_completion(record: dict[str, Any]) -> Example:
-    if isinstance(record["prompt"], str) and not _spells_messages(record["prompt"]):
+    prompt = record["prompt"]
+    if isinstance(prompt, str) and _first_speaker(prompt) is None and not _is_broken_chat(prompt):
         completion = _string(record, "completion")
-        if _first_role(completion) == "assistant":
+        is_answer = _ROLES.get(_first_speaker(completion) or "") == "assistant"
+        if is_answer or _is_broken_chat(completion):
             raise ValueError("'completion' holds messages, but 'prompt' is text: make them alike")
-        return Completion(record["prompt"], completion)
+        return Completion(prompt, completion)
     prompt = _array(record, "prompt")
     return _chat(record, prompt + _array(record, "completion"), first_counted=len(prompt))
 
