@@ -219,11 +219,11 @@ def in_folder(folder: Path, choice: Choice) -> list[Path]:
     return [folder / name for name in files]
 
 
-def passed_over(folder: Path, choice: Choice) -> list[Path]:
+def passed_over(folder: Path, choice: Choice, chosen: set[Path]) -> list[Path]:
     """The folder's data outside the chosen split, if nothing but the files' names has chosen it."""
     if choice != Choice() or _card_configs(folder / CARD):
         return []
-    suffixes, chosen = set().union(*_FORMATS, reader.MARKUP), set(in_folder(folder, choice))
+    suffixes = set().union(*_FORMATS, reader.MARKUP)
     files = [
         folder / name
         for name in sorted(_names_in(folder))

@@ -75,7 +75,7 @@ def find_files(
             unread = [file for file in unread if os.path.realpath(file) not in named]
             if choice.config or choice.split or _is_data_set(found, own_cards, unread, field):
                 found, has_data_set = data_sets.in_folder(path, choice), True
-                skipped += data_sets.passed_over(path, choice)
+                skipped += data_sets.passed_over(path, choice, chosen=set(found))
             elif not found:
                 raise ValueError(
                     f"{flag} {path} holds no text files (such as *.txt, *.md or *.jsonl): "
