@@ -63,7 +63,8 @@ def write_tiny(name, root):
 
 def under_our_names(tensors, model):
     family = FAMILIES[model.config.model_type]
-    return {e.name: torch.cat([tensors[n] for n in files.parts(e, family)]) for e in entries(model)}
+    parts = {entry.name: files.parts(entry, family, stacked=True) for entry in entries(model)}
+    return {name: torch.cat([tensors[part] for part in parts[name]]) for name in parts}
 
 
 def assert_matches_record(model, path, bound=1e-5):

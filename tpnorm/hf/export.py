@@ -28,7 +28,7 @@ from tpnorm.layers.lora import LowRank
 from tpnorm.models.config import LlamaConfig
 from tpnorm.models.decoder import Decoder
 from tpnorm.models.families import Family, family_of, to_hugging_face
-from tpnorm.ops.checks import check_integer
+from tpnorm.ops.checks import check_flags, check_integer
 from tpnorm.parallel.agreement import Peers
 from tpnorm.parallel.state import Entry, gather_whole
 
@@ -172,16 +172,16 @@ def run_id_of(path: Path) -> str | None:
 
 
 def _gather_shard(
-    entries: list[Entry], family: Family, dtype: torch.dtype | None, keep: bool
+    entries: list[Entry], family: Family, dtype: torch.dtype | None, keep: bool, stacked: bool
 ) -> dict[str, Tensor]:
     """One file's tensors, under transformers' names. All ranks gather; one needs to `keep` them."""
     tensors = {}
     for entry in entries:
         whole = gather_whole(entry.tensor, entry.layout, entry.group)
         if keep:
-            parts = files.parts(entry, family)
-            pieces = whole.split([shape[0] for shape in parts.values()])
-            for name, piece in zip(parts, pieces, strict=True):
+            for name, piece in files.split_into_parts(
+                entry, whole, family, stacked=stacked
+            ).items():
                 tensors[name] = piece.to("cpu", dtype, copy=True)
     return tensors
 
@@ -193,6 +193,7 @@ def save(
     tokenizer_from: NameOrDir | None,
     max_shard_bytes: int = MAX_SHARD_BYTES,
     run_id: str | None = None,
+    stack_experts: bool = False,
 ) -> None:
     """See `Llama.save_pretrained`. The trainer knows its own files again by `run_id`."""
     peers = Peers.of(model)
@@ -201,6 +202,7 @@ def save(
     with peers.agreeing():
         check_arguments(directory, dtype)
         check_integer("max_shard_bytes", max_shard_bytes)
+        check_flags(stack_experts=stack_experts)
         if any(isinstance(module, LowRank) for module in model.modules()):
             raise ValueError("the model has an adapter: call save_adapter, or merge_lora first")
         fields = _config_fields(model.config, dtype or next(iter(entries.values())).tensor.dtype)
@@ -216,7 +218,8 @@ def save(
     weight_map: dict[str, str] = {}
     with staging(peers, directory, CONFIG, fields, tokenizer_from) as new:
         for file, names in split.filename_to_tensors.items():
-            tensors = _gather_shard([entries[name] for name in names], family, dtype, peers.first)
+            in_file = [entries[name] for name in names]
+            tensors = _gather_shard(in_file, family, dtype, peers.first, stack_experts)
             weight_map |= dict.fromkeys(tensors, file)
             with peers.agreeing():
                 if peers.first:

@@ -3,6 +3,7 @@
 import errno
 import importlib
 import json
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from tpnorm.layers.lora import LowRank
 from tpnorm.models.families import FAMILIES, Family
@@ -136,8 +137,14 @@ def shard_names(index: Path) -> list[str]:
     return sorted(set(weight_map.values()))
 
 
-def parts(entry: Entry, family: Family = FAMILIES["llama"]) -> dict[str, tuple[int, ...]]:
-    """The names and shapes of the tensors that, one after the other, make up a parameter."""
+def parts(
+    entry: Entry, family: Family = FAMILIES["llama"], *, stacked: bool = False
+) -> dict[str, tuple[int, ...]]:
+    """The names and shapes of the tensors that, one after the other, make up a parameter.
+
+    Experts come one by one, as published models store them. With `stacked`, they are one tensor,
+    and all names are those of the parameters of transformers' model.
+    """
     module, _, kind = entry.name.rpartition(".")
     names = [f"{name}.{kind}" for name in family.module_names(module)]
     if not names or kind not in ("weight", "bias"):
@@ -145,8 +152,24 @@ def parts(entry: Entry, family: Family = FAMILIES["llama"]) -> dict[str, tuple[i
             f"the model's {entry.name} has no counterpart in transformers' {family.architecture}"
         )
     shape, packing = entry.layout.shape, entry.layout.packing
-    rows = shape[:1] if packing is None or len(names) == 1 else packing.parts
-    return {name: (size, *shape[1:]) for name, size in zip(names, rows, strict=True)}
+    if len(shape) < 3:
+        rows = shape[:1] if packing is None or len(names) == 1 else packing.parts
+        found = {name: (size, *shape[1:]) for name, size in zip(names, rows, strict=True)}
+    elif stacked:
+        found = {family.stacked_name(module): shape}
+    else:
+        names = [name for index in range(shape[0]) for name in family.expert_names(module, index)]
+        found = {f"{name}.{kind}": (shape[0] * shape[1] // len(names), shape[2]) for name in names}
+    return {family.stored_name(name, stacked): shape for name, shape in found.items()}
+
+
+def split_into_parts(
+    entry: Entry, whole: Tensor, family: Family, *, stacked: bool = False
+) -> dict[str, Tensor]:
+    """Cut a parameter's unsharded tensor into views, under the names that `parts` gives."""
+    shapes = parts(entry, family, stacked=stacked)
+    pieces = whole.flatten().split([math.prod(shape) for shape in shapes.values()])
+    return {name: piece.view(shapes[name]) for name, piece in zip(shapes, pieces, strict=True)}
 
 
 def base_entries(model: nn.Module) -> list[Entry]:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from tpnorm.hf.files import CONFIG, EMBEDDING, HEAD, INDEX, WEIGHTS
 from tpnorm.hf.hub import resolve
 from tpnorm.models.config import LlamaConfig, differences
 from tpnorm.models.decoder import Decoder
-from tpnorm.models.families import family_of, from_hugging_face
+from tpnorm.models.families import Family, family_of, from_hugging_face
 from tpnorm.parallel.agreement import Peers
 from tpnorm.parallel.parameters import as_slices, local_box
 from tpnorm.parallel.state import Entry
@@ -27,7 +27,7 @@ _FLOATS = ("F16", "BF16", "F32", "F64")
 _LANGUAGE_MODEL = re.compile(r"^(model\.)?language_model\.")
 _VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 # With these overrides, a config that tpnorm cannot train as it is still describes the same model.
-WITHOUT_DROPOUT = {"attention_dropout": 0.0}
+WITHOUT_DROPOUT = {"attention_dropout": 0.0, "router_jitter_noise": 0.0}
 
 
 def read_config(
@@ -126,6 +126,28 @@ def _check_fit(folder: Path, tensors: dict[str, Any], shapes: dict[str, tuple[in
             raise ValueError(f"{name} in {folder} has shape {found}, but the config gives {shape}")
 
 
+def _respelt(
+    folder: Path, tensors: dict[str, Any], family: Family, stacked: bool
+) -> dict[str, Any]:
+    """The tensors under the names of `files.parts`. transformers reads two for Mixtral's MLPs."""
+    respelt = {}
+    for key, tensor in tensors.items():
+        if (name := family.stored_name(key, stacked)) in respelt:
+            raise ValueError(f"{name} is in {folder} twice, the second time as {key}")
+        respelt[name] = tensor
+    return respelt
+
+
+def _read_experts(entry: Entry, box: tuple[slice, ...], sources: Sequence[Any]) -> Tensor:
+    """Read `box` of the stacked experts, from each expert's projections one after the other."""
+    count = len(sources) // entry.layout.shape[0]
+    local = torch.empty(unwrap(entry.tensor).shape, dtype=entry.tensor.dtype, device="cpu")
+    for slot, expert in zip(local, range(box[0].start, box[0].stop), strict=True):
+        projections = sources[expert * count : (expert + 1) * count]
+        slot.copy_(torch.cat([projection[...] for projection in projections])[box[1:]])
+    return local
+
+
 def read_local(entry: Entry, *sources: Any) -> Tensor:
     """Read this rank's shard of a parameter, and nothing else.
 
@@ -136,6 +158,8 @@ def read_local(entry: Entry, *sources: Any) -> Tensor:
     shape = unwrap(entry.tensor).shape
     if not shape.numel():
         return torch.empty(shape, device="cpu")
+    if len(sources[0].get_shape()) < len(layout.shape):
+        return _read_experts(entry, box, sources)
     if layout.packing is None:
         return sources[0][box]
     # Which row of the parts, one after the other, each local row is.
@@ -169,7 +193,10 @@ def load_weights(model: Decoder, folder: Path, overrides: Mapping[str, Any] | No
             tensors = open_tensors(folder, stack)
             config = read_config(folder, {**WITHOUT_DROPOUT, **(overrides or {})})
             family = family_of(files.read_json(folder / CONFIG))
-            shapes = {n: shape for e in targets for n, shape in files.parts(e, family).items()}
+            stacked = any(name.endswith(".experts.gate_up_proj") for name in tensors)
+            tensors = _respelt(folder, tensors, family, stacked)
+            parts = [files.parts(entry, family, stacked=stacked) for entry in targets]
+            shapes = {name: shape for of_entry in parts for name, shape in of_entry.items()}
             if HEAD not in shapes and HEAD in tensors:  # a tied weight may have either name
                 tensors.setdefault(EMBEDDING, tensors[HEAD])
                 shapes[HEAD] = shapes[EMBEDDING]
@@ -188,6 +215,6 @@ def load_weights(model: Decoder, folder: Path, overrides: Mapping[str, Any] | No
                     "model's values in `overrides`"
                 )
         with peers.agreeing():
-            for entry in targets:
-                sources = [tensors[name] for name in files.parts(entry, family)]
+            for entry, names in zip(targets, parts, strict=True):
+                sources = [tensors[name] for name in names]
                 unwrap(entry.tensor).copy_(read_local(entry, *sources))

@@ -10,7 +10,10 @@ from tpnorm.ops.rotary.frequencies import rope_frequencies, settle_scaling
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}
 FULL, SLIDING = "full_attention", "sliding_attention"
 ORIGINAL_CONTEXT = "original_max_position_embeddings"
-MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "smollm3", "phi3", "olmo2", "gemma3_text")
+MODEL_TYPES = (
+    *("llama", "mistral", "qwen2", "qwen3", "smollm3", "phi3", "olmo2", "gemma3_text"),
+    *("mixtral", "qwen2_moe", "qwen3_moe", "olmoe"),
+)
 _CHOICES = {
     "model_type": MODEL_TYPES,
     "hidden_act": tuple(ACTIVATIONS),
@@ -20,7 +23,12 @@ _CHOICES = {
 _NOT_IN_LOGITS = {
     *("bos_token_id", "eos_token_id", "pad_token_id", "max_position_embeddings", "use_cache"),
     *("model_type", "initializer_range", "pretraining_tp", "residual_dropout", "residual_in_fp32"),
+    *("output_router_logits", "router_aux_loss_coef", "router_jitter_noise"),
 }
+_OF_SPARSE_LAYERS = (
+    *("num_experts", "num_experts_per_tok", "moe_intermediate_size", "norm_topk_prob"),
+    *("shared_expert_intermediate_size", "mlp_only_layers"),
+)
 # The largest value of each size. They are far above any real model's, and turn a typo into an
 # error, where it would fill the memory or build layers for hours.
 SIZE_LIMITS = {
@@ -33,9 +41,15 @@ SIZE_LIMITS = {
     "head_dim": 2**16,
     "max_position_embeddings": 2**40,
     "sliding_window": 2**40,
+    "num_experts": 2**14,
+    "moe_intermediate_size": 2**22,
+    "shared_expert_intermediate_size": 2**22,
 }
 MAX_PARAMETERS = 10**13
-_OPTIONAL_SIZES = ("num_key_value_heads", "head_dim", "sliding_window")
+_OPTIONAL_SIZES = (
+    *("num_key_value_heads", "head_dim", "sliding_window"),
+    *("num_experts", "moe_intermediate_size", "shared_expert_intermediate_size"),
+)
 
 
 def check_size(name: str, value: int) -> None:
@@ -64,6 +78,13 @@ class LlamaConfig:
         rope_local_base_freq: the layers with a window take this in place of `rope_theta`, and no
             `rope_scaling`, as in Gemma 3.
         query_pre_attn_scalar: scores are divided by its root, in place of that of `head_dim`.
+        num_experts: with it, each layer's MLP is a `MixtureOfExperts`, and the layer is sparse.
+        num_experts_per_tok, norm_topk_prob: that sublayer's `top_k` and `normalize`.
+        moe_intermediate_size: each expert's width; by default `intermediate_size`.
+        shared_expert_intermediate_size: adds a shared expert with a gate, as in Qwen2-MoE.
+        decoder_sparse_step: one layer in so many is sparse, and the others keep a dense MLP.
+        mlp_only_layers: the indices of further layers that keep a dense MLP.
+        output_router_logits: the loss includes `router_aux_loss_coef` times the balancing loss.
         qkv_bias: a bias on the QKV projection alone, as in Qwen2.
         qk_norm: an RMSNorm on each query and key head, as in Qwen3.
         qk_norm_across_heads: those two norms take all heads as one vector, as in OLMo 2.
@@ -104,6 +125,16 @@ class LlamaConfig:
     no_rope_layers: list[int] | None = None
     rope_local_base_freq: float | None = None
     query_pre_attn_scalar: float | None = None
+    num_experts: int | None = None
+    num_experts_per_tok: int = 2
+    norm_topk_prob: bool = True
+    moe_intermediate_size: int | None = None
+    shared_expert_intermediate_size: int | None = None
+    decoder_sparse_step: int = 1
+    mlp_only_layers: list[int] | None = None
+    output_router_logits: bool = False
+    router_aux_loss_coef: float = 0.001
+    router_jitter_noise: float = 0.0
     model_type: str = "llama"
 
     qkv_bias: bool = False
@@ -133,6 +164,7 @@ class LlamaConfig:
                 f"num_attention_heads={self.num_attention_heads} is not divisible by "
                 f"num_key_value_heads={self.num_key_value_heads}"
             )
+        self._check_experts()
         self._check_parameter_count(self.num_key_value_heads, self.head_dim)
         self._normalise_rope()
         self._normalise_windows()
@@ -159,16 +191,58 @@ class LlamaConfig:
                 "use residual_dropout"
             )
 
+    def _check_experts(self) -> None:
+        for name in ("moe_intermediate_size", "shared_expert_intermediate_size"):
+            if self.num_experts is None and getattr(self, name) is not None:
+                raise ValueError(f"{name} needs num_experts")
+        check_integer("num_experts_per_tok", self.num_experts_per_tok)
+        if self.num_experts is not None and self.num_experts_per_tok > self.num_experts:
+            raise ValueError(
+                f"num_experts_per_tok={self.num_experts_per_tok} is more than "
+                f"num_experts={self.num_experts}"
+            )
+        if self.num_experts is not None and self.mlp_bias:
+            raise ValueError("mlp_bias must be false in a model with experts")
+        check_integer("decoder_sparse_step", self.decoder_sparse_step)
+        if not isinstance(self.mlp_only_layers, list | tuple | None):
+            raise TypeError(f"mlp_only_layers must be a list, got {self.mlp_only_layers!r}")
+        for index in self.mlp_only_layers or ():
+            check_integer("each of mlp_only_layers", index, 0)
+        self.mlp_only_layers = list(self.mlp_only_layers or ()) or None
+        check_number("router_aux_loss_coef", self.router_aux_loss_coef, 0)
+        if self.router_jitter_noise:
+            raise ValueError(
+                "router_jitter_noise must be 0, because tpnorm adds no noise to the experts' "
+                "input. It acts only in training, so setting it to 0 keeps the model's logits"
+            )
+
+    def is_sparse(self, index: int) -> bool:
+        """Whether layer `index` has experts in place of an MLP."""
+        if self.num_experts is None or index in (self.mlp_only_layers or ()):
+            return False
+        return (index + 1) % self.decoder_sparse_step == 0
+
+    def sparse_layers(self) -> list[int]:
+        """The indices of the layers that have experts."""
+        return list(filter(self.is_sparse, range(self.num_hidden_layers)))
+
+    def expert_size(self) -> int:
+        """The width of each routed expert."""
+        return self.moe_intermediate_size or self.intermediate_size
+
     def _check_parameter_count(self, kv_heads: int, head_dim: int) -> None:
         """Sizes that are each within their limit can still multiply to an absurd model."""
         attention_rows = 2 * (self.num_attention_heads + kv_heads) * head_dim
-        layer_rows = attention_rows + 3 * self.intermediate_size
-        count = (2 * self.vocab_size + self.num_hidden_layers * layer_rows) * self.hidden_size
+        layers, sparse = self.num_hidden_layers, len(self.sparse_layers())
+        routed = (self.num_experts or 0) * self.expert_size()
+        ffn = sparse * (routed + (self.shared_expert_intermediate_size or 0))
+        ffn += (layers - sparse) * self.intermediate_size
+        count = (2 * self.vocab_size + layers * attention_rows + 3 * ffn) * self.hidden_size
         if count > MAX_PARAMETERS:
             raise ValueError(
                 f"these sizes give about {count:.1e} parameters, and the limit is "
                 f"{MAX_PARAMETERS:.0e}: check hidden_size, intermediate_size, num_hidden_layers, "
-                "head_dim and vocab_size"
+                "head_dim, vocab_size and num_experts"
             )
 
     def _normalise_rope(self) -> None:
@@ -235,7 +309,16 @@ def _logit_fields(config: LlamaConfig) -> dict[str, Any]:
     is_global_rope = (config.rope_local_base_freq, config.rope_scaling) == (config.rope_theta, None)
     if config.sliding_window is None or is_global_rope:
         config.rope_local_base_freq = None
-    return {name: value for name, value in asdict(config).items() if name not in _NOT_IN_LOGITS}
+    layers = range(config.num_hidden_layers)
+    dense = [index for index in layers if not config.is_sparse(index)]
+    config.moe_intermediate_size = config.expert_size()
+    config.mlp_only_layers, config.decoder_sparse_step = dense, 1
+    found = {name: value for name, value in asdict(config).items() if name not in _NOT_IN_LOGITS}
+    if len(dense) == len(layers):
+        found |= dict.fromkeys(_OF_SPARSE_LAYERS)
+    if not dense:
+        found["intermediate_size"] = None
+    return found
 
 
 def differences(config: LlamaConfig, other: LlamaConfig) -> str:

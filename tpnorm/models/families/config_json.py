@@ -15,6 +15,7 @@ from tpnorm.models.config import (
 from tpnorm.models.families.family import Family, Fields, Refusal, layer_types
 from tpnorm.models.families.gemma3 import GEMMA3, text_model
 from tpnorm.models.families.llama import LLAMA, MISTRAL
+from tpnorm.models.families.moe import MIXTRAL, OLMOE, QWEN2_MOE, QWEN3_MOE
 from tpnorm.models.families.olmo2 import OLMO2
 from tpnorm.models.families.phi3 import PHI3
 from tpnorm.models.families.qwen import QWEN2, QWEN3
@@ -22,10 +23,9 @@ from tpnorm.models.families.smollm3 import SMOLLM3
 from tpnorm.ops.rotary.frequencies import SCALING_KEYS
 
 # In the order in which an export tries them.
-FAMILIES = {
-    family.model_type: family
-    for family in (LLAMA, MISTRAL, QWEN2, QWEN3, SMOLLM3, PHI3, OLMO2, GEMMA3)
-}
+_DENSE = (LLAMA, MISTRAL, QWEN2, QWEN3, SMOLLM3, PHI3, OLMO2, GEMMA3)
+_SPARSE = (MIXTRAL, QWEN2_MOE, QWEN3_MOE, OLMOE)
+FAMILIES = {family.model_type: family for family in (*_DENSE, *_SPARSE)}
 # For each multimodal model, the function that takes the language model's config out of its own.
 _MULTIMODAL = {"gemma3": text_model}
 
@@ -168,7 +168,8 @@ def to_hugging_face(config: LlamaConfig) -> Fields:
     Its family is `config.model_type` if that can express the config, and else the first that can.
     """
     config, reasons = dataclasses.replace(config), []  # checks the fields that were assigned to
-    for name in dict.fromkeys([config.model_type, *FAMILIES]):
+    candidates = [family.model_type for family in (_SPARSE if config.sparse_layers() else _DENSE)]
+    for name in dict.fromkeys([config.model_type, *candidates]):
         try:
             fields = _write(config, FAMILIES[name])
             if lost := differences(config, from_hugging_face(fields, {})):

@@ -21,6 +21,10 @@ LAYER_MODULES: Mapping[str, tuple[str, ...]] = {
     "mlp.add_norm": ("post_attention_layernorm",),
     "mlp.sublayer.gate_up": ("mlp.gate_proj", "mlp.up_proj"),
     "mlp.sublayer.down": ("mlp.down_proj",),
+    "mlp.sublayer.router": ("mlp.gate",),
+    "mlp.sublayer.shared.gate_up": ("mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj"),
+    "mlp.sublayer.shared.down": ("mlp.shared_expert.down_proj",),
+    "mlp.sublayer.shared_gate": ("mlp.shared_expert_gate",),
 }
 POST_NORM_MODULES: Mapping[str, tuple[str, ...]] = {
     **LAYER_MODULES,
@@ -55,6 +59,12 @@ class Family:
     # What an `auto_map` may name: code that transformers has taken in, and runs in its place.
     adopted_code: tuple[str, ...] = ()
     layer_modules: Mapping[str, tuple[str, ...]] = field(default_factory=lambda: LAYER_MODULES)
+    # In files that store the experts one by one: the name of a sparse layer's MLP, and those of
+    # each expert's projections.
+    sparse_mlp: str = "mlp"
+    expert_modules: Mapping[str, tuple[str, ...]] = field(
+        default_factory=lambda: {"gate_up": ("gate_proj", "up_proj"), "down": ("down_proj",)}
+    )
 
     # For what no table can say. `read` respells config.json as `LlamaConfig` does, and `write` is
     # the way back. Both edit the fields in place, and raise a ValueError for what they cannot say.
@@ -73,6 +83,22 @@ class Family:
         if not match or match[2] not in self.layer_modules:
             return []
         return [f"model.{match[1]}.{module}" for module in self.layer_modules[match[2]]]
+
+    def stacked_name(self, name: str) -> str:
+        """transformers' name for all experts' weight of a sparse layer's `gate_up` or `down`."""
+        layer, _, module = name.rpartition(".mlp.sublayer.")
+        return f"model.{layer}.mlp.experts.{module}_proj"
+
+    def expert_names(self, name: str, expert: int) -> list[str]:
+        """The names of one expert's modules within a sparse layer's `gate_up` or `down`."""
+        layer, _, module = name.rpartition(".mlp.sublayer.")
+        prefix = f"model.{layer}.mlp.experts.{expert}"
+        return [f"{prefix}.{projection}" for projection in self.expert_modules[module]]
+
+    def stored_name(self, name: str, stacked: bool) -> str:
+        """Spell a tensor's name as a file does whose experts are `stacked`, or are one by one."""
+        wanted = "mlp" if stacked else self.sparse_mlp
+        return name.replace(f".{self.sparse_mlp}.", ".mlp.").replace(".mlp.", f".{wanted}.")
 
 
 def layer_types(sliding: list[bool]) -> list[str]:
