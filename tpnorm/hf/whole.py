@@ -32,10 +32,16 @@ class _SizeThatStopsTrainer(int):
         )
 
 
-def mark_parallelized(model: nn.Module, group: Group) -> None:
-    """Make `save_pretrained` gather the shards of `model`, and a plain `Trainer` refuse it."""
-    model.__dict__["_tpnorm_group"] = group
+def mark_parallelized(model: Any, group: Group) -> None:
+    """Make `save_pretrained` gather the shards of `model`, and a plain `Trainer` refuse it.
+
+    `model` is a transformers model, or PEFT's wrapper of one.
+    """
     model.__dict__["save_pretrained"] = types.MethodType(_save_pretrained, model)
+    if is_peft_model(model):
+        mark_parallelized(model.get_base_model(), group)
+        return
+    model.__dict__["_tpnorm_group"] = group
     if group.size > 1:
         model.__dict__["_tp_size"] = _SizeThatStopsTrainer(group.size)
 
@@ -56,13 +62,13 @@ def is_peft_model(model: nn.Module) -> bool:
 
 
 @nn.modules.module.register_module_module_registration_hook
-def _notice_peft(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    """Make every `PeftModel` gather shards, if it has any when it saves. This is a global hook."""
-    if name == "base_model" and is_peft_model(parent):
+def _notice_peft(parent: nn.Module, name: str, child: Any) -> None:
+    """Make a new `PeftModel` around a parallelized model gather shards. This is a global hook."""
+    if name == "base_model" and is_peft_model(parent) and parallelized_part(child) is not None:
         parent.__dict__["save_pretrained"] = types.MethodType(_save_pretrained, parent)
 
 
-def _saved_entries(model: nn.Module) -> list[Entry]:
+def _saved_entries(model: Any) -> list[Entry]:
     """Return the tensors that `model.save_pretrained` may write."""
     found = list(entries(model))
     if not is_peft_model(model):
@@ -71,7 +77,7 @@ def _saved_entries(model: nn.Module) -> list[Entry]:
     base: Any = parallelized_part(model)
     vocabulary = filter(None, (base.get_input_embeddings(), base.get_output_embeddings()))
     wanted = {tensor for module in vocabulary for tensor in module.parameters()}
-    adapters = set(model.peft_config)  # type: ignore[arg-type]
+    adapters = set(model.peft_config)
     return [e for e in found if e.tensor in wanted or not adapters.isdisjoint(e.name.split("."))]
 
 
@@ -112,8 +118,6 @@ def _save_pretrained(model: Any, save_directory: Any, *args: Any, **options: Any
     As in transformers, the first rank of the world writes. It holds the tensors on its CPU.
     """
     save = type(model).save_pretrained
-    if parallelized_part(model) is None:
-        return save(model, save_directory, *args, **options)
     if options.get("distributed_checkpoint"):
         raise ValueError("distributed_checkpoint is for transformers' own tensor parallelism")
     if options.get("state_dict") is not None:

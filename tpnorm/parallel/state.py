@@ -199,7 +199,8 @@ def gather_grads(found: Iterable[Entry]) -> dict[str, Tensor]:
     return {e.name: gather_whole(e.grad, e.layout, e.group) for e in gradient_entries(found)}
 
 
-def _load(entry: Entry, whole: Tensor) -> None:
+def load_entry(entry: Entry, whole: Tensor) -> None:
+    """Copy this rank's part of an unsharded tensor into the entry's tensor."""
     layout, local = entry.layout, unwrap(entry.tensor)
     if layout.packing is not None:
         whole = layout.packing.interleave(whole).view(layout.stored_shape)
@@ -236,4 +237,4 @@ def load_full_state_dict(module: nn.Module, state: Mapping[str, Tensor]) -> None
         if entry.tensor.is_meta:
             raise ValueError(f"module's {entry.name} is on the meta device: call to_empty first")
     for entry in targets:
-        _load(entry, state[entry.name])
+        load_entry(entry, state[entry.name])
