@@ -28,6 +28,7 @@ ORDER = [
     "interleave",
     "models",
     "checkpointing",
+    "optim",
     "hf",
     "train",
     "compat",

@@ -29,6 +29,7 @@ from tpnorm.ops.norm.api import (
     rms_norm,
 )
 from tpnorm.ops.token_layout import TokenLayout
+from tpnorm.optim.muon import Muon
 from tpnorm.parallel.clipping import clip_grad_norm_
 from tpnorm.parallel.coalescing import coalesce_grad_reduce, compile_forward
 from tpnorm.parallel.collectives import (
@@ -54,6 +55,7 @@ __all__ = [
     "Llama",
     "LlamaConfig",
     "LlamaOutput",
+    "Muon",
     "ParallelAddNorm",
     "ParallelAttention",
     "ParallelMLP",

@@ -30,6 +30,7 @@ from tpnorm.ops.log_probs import api as log_probs
 from tpnorm.ops.norm.api import fused_norm
 from tpnorm.ops.norm.arguments import NormOptions
 from tpnorm.ops.rotary.api import split_heads
+from tpnorm.ops.symmetric.api import symmetric_product
 
 CHIPS = {
     "sm_80": (GPUTarget("cuda", 80, 32), Chip(108, 163 * 1024)),
@@ -68,6 +69,8 @@ def call_everything():
     for head_dim, dtype in ((128, torch.bfloat16), (256, torch.bfloat16), (128, torch.float32)):
         q, k = leaf(2, 4, 4, head_dim, dtype=dtype), leaf(2, 2, 4, head_dim, dtype=dtype)
         backward(varlen_attention(q, k, k, spans, triton=True))
+    gram = torch.zeros(1, 512, 512, dtype=torch.float16)
+    symmetric_product(gram, gram, added=gram, triton=True)
     logits, labels = leaf(4, 32000), positions[0]
     stats = cross_entropy.logit_stats(logits, labels, True)
     cross_entropy.logit_grad_(logits, labels, labels, stats, (1.0, 0.0, 0.0), True)

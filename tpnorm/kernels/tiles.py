@@ -184,6 +184,13 @@ def fp8(kernel: str, width: int) -> Tile:
     return tile._replace(rows=min(tile.rows * tile.block // block, 128), block=block)
 
 
+def symmetric_product(size: int, chip: Chip) -> Tile:
+    """Return a square tile of `rows`, whose loop takes `block` values of each sum at a time."""
+    if size > 256 and chip.shared_bytes >= 128 * 1024:
+        return Tile(rows=128, block=64, chunks=1, warps=4, stages=3)
+    return Tile(rows=64, block=64, chunks=1, warps=4, stages=2)
+
+
 def logits(width: int) -> Tile:
     block = min(max(power_of_two(width), 256), 4096)
     return Tile(rows=1, block=block, chunks=1, warps=min(block // 256, 8), stages=3)

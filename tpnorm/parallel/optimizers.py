@@ -212,6 +212,8 @@ def _refuse_whole_matrix_updates(optimizer: Optimizer, history: _History) -> Non
     """Try each parameter group at its first step, when all ranks do, as a step may communicate."""
     if type(optimizer) in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW):
         return
+    if getattr(optimizer, "gathers_whole_matrices", False):
+        return
     names = history.plain_shards
     for options in optimizer.param_groups[history.tried :]:
         shards = {p.dim(): p for p in options["params"] if p in names}
@@ -220,7 +222,7 @@ def _refuse_whole_matrix_updates(optimizer: Optimizer, history: _History) -> Non
                 raise ValueError(
                     f"{type(optimizer).__name__} updates each element from the whole of a tensor, "
                     f"but {names[shard]} is one rank's shard: build the model with a "
-                    "DeviceMesh as tp_group, or use an elementwise optimizer such as AdamW"
+                    "DeviceMesh as tp_group, or use tpnorm.Muon or an elementwise optimizer"
                 )
         history.tried += 1
 

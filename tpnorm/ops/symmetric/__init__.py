@@ -1,0 +1,1 @@
+"""Matmuls whose result is symmetric, for Muon."""

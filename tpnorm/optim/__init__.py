@@ -1,0 +1,1 @@
+"""`Muon`: which matrices it takes, how the ranks share them, and their orthogonalisation."""

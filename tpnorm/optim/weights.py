@@ -1,0 +1,88 @@
+"""Which of a model's parameters are Muon's, what their logical matrices are, and who has copies."""
+
+from collections.abc import Iterator
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from tpnorm.layers.embedding import VocabParallelEmbedding
+from tpnorm.layers.linear import ColumnParallelLinear, RowParallelLinear
+from tpnorm.layers.sublayer import Sublayer
+from tpnorm.optim.pieces import Weight
+from tpnorm.parallel.group import Group
+from tpnorm.parallel.layout import sharding_of
+from tpnorm.parallel.state import entries
+from tpnorm.torch_internals import parameter_slots
+
+_LINEARS = (nn.Linear, ColumnParallelLinear, RowParallelLinear)
+_EMBEDDINGS = (nn.Embedding, VocabParallelEmbedding)
+
+
+def muon_weights(model: nn.Module, dp_group: Group) -> dict[Tensor, Weight]:
+    """Return the weights of the model's linear layers and experts, but not that of its head."""
+    found = {entry.tensor: entry for entry in reversed(list(entries(model)))}
+    replicas = _replicas(model)
+    weights = {}
+    for parameter, count in _matrices(model).items():
+        name, _, layout, group, *_ = found[parameter]
+        parts = layout.packing.parts if layout.packing else (layout.shape[-2] // count,) * count
+        others = _not_yet_covered([dp_group, *replicas.get(parameter, ())], parameter, group)
+        weights[parameter] = Weight(name, layout, group, parts, others)
+    return weights
+
+
+def _matrices(model: nn.Module) -> dict[Tensor, int]:
+    """Return Muon's parameters, each with how many matrices lie one after the other in its rows."""
+    matrices, others = {}, set(_head(model))
+    for module in model.modules():
+        weight = parameter_slots(module).get("weight")
+        if isinstance(module, _EMBEDDINGS):
+            others.add(weight)
+        elif isinstance(module, _LINEARS) and weight is not None:
+            matrices[weight] = 1
+    return {weight: count for weight, count in matrices.items() if weight not in others}
+
+
+def _head(model: nn.Module) -> Iterator[Tensor | None]:
+    """Yield the weight of the last linear, if the model embeds tokens and that is in no layer."""
+    modules = list(model.modules())
+    linears = [module for module in modules if isinstance(module, _LINEARS)]
+    if linears and any(isinstance(module, _EMBEDDINGS) for module in modules):
+        layers = [m for m in modules if isinstance(m, nn.ModuleList | nn.ModuleDict | Sublayer)]
+        if not any(linears[-1] in layer.modules() for layer in layers):
+            yield parameter_slots(linears[-1]).get("weight")
+
+
+def _replicas(model: nn.Module) -> dict[Tensor, list[Group]]:
+    """Return for each parameter the groups over which something in the model sums its gradient."""
+    replicas: dict[Tensor, list[Group]] = {}
+    for module in model.modules():
+        sharding = sharding_of(module)
+        ddp = sharding.ddp() if sharding is not None and sharding.ddp is not None else module
+        if isinstance(ddp, DistributedDataParallel):
+            group = Group(ddp.process_group)
+            for name, parameter in ddp.module.named_parameters():
+                if name not in ddp.parameters_to_ignore:
+                    replicas.setdefault(parameter, []).append(group)
+    return replicas
+
+
+def _not_yet_covered(groups: list[Group], parameter: Tensor, tp_group: Group) -> tuple[Group, ...]:
+    """Return those of `groups` that add an axis to the grid of ranks that hold `parameter`."""
+    covered, added = _peers(tp_group), []
+    if isinstance(parameter, DTensor):
+        covered |= set(parameter.device_mesh.mesh.flatten().tolist())
+    for group in sorted(groups, key=lambda group: -group.size):
+        if group.size > 1 and covered.isdisjoint(peers := _peers(group)):
+            covered |= peers
+            added.append(group)
+    return tuple(added)
+
+
+def _peers(group: Group) -> set[int]:
+    """Return the other ranks of `group`, by their numbers in the world."""
+    if group.size == 1:
+        return set()
+    return set(dist.get_process_group_ranks(group.process_group)) - {dist.get_rank()}
