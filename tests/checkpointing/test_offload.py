@@ -178,7 +178,7 @@ def test_all_buffers_count_against_the_host_and_outgrown_ones_do_not(monkeypatch
     monkeypatch.setattr(host_memory, "whole_host_memory", lambda: 1000)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(
-        offload, "_HostBuffer", lambda size, _: mock.Mock(size=size, in_graph=False)
+        offload, "HostBuffer", lambda size, _: mock.Mock(size=size, in_graph=False)
     )
     offloader = offload.Offloader(layers=2)
     for size in (300, 400, 100):

@@ -133,7 +133,7 @@ def test_broken_files_are_refused_before_tokenising(write, monkeypatch, name, co
 @pytest.mark.parametrize("first", [1, 72, 464, 15496])
 def test_a_file_of_tokens_is_not_text(write, name, dtype, first):
     file = write(name, np.array([first, 3290, 11, 318, 262, 13, 50256] * 9, dtype).tobytes())
-    with pytest.raises(ValueError, match="Token ids must be records with input_ids"):
+    with pytest.raises(ValueError, match="name their type with --data-dtype"):
         corpus(file)
 
 
@@ -155,7 +155,7 @@ def test_a_folder_gives_its_text_files_once_and_no_outputs(write, tmp_path, capl
         write(name, name)
     (tmp_path / "b/loop").symlink_to(tmp_path)
     for _ in range(2):  # the cache is in that folder too
-        assert text_of(tmp_path, tmp_path / "a.txt") == "a.txt\n\0b/c.txt\n\0z.md\n\0"
+        assert text_of(tmp_path / "a.txt", tmp_path) == "a.txt\n\0b/c.txt\n\0z.md\n\0"
     main(["--data", str(tmp_path), "--preview"])
     assert "left out" in caplog.text and tmp_path / "train.log" in found(tmp_path)[1]
     assert text_of(tmp_path / "train.log") == "train.log\n\0"

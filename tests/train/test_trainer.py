@@ -203,6 +203,7 @@ def test_a_non_finite_gradient_skips_the_step_everywhere(tmp_path, tiny):
 
 def test_the_schedule():
     args = Namespace(lr=1.0, min_lr=0.2, warmup_steps=2, decay_steps=6)
+    args.decay_start = args.decay_shape = None
     assert [learning_rate(args, step) for step in (1, 2, 4, 6, 9)] == pytest.approx(
         [0.5, 1.0, 0.6, 0.2, 0.2]
     )

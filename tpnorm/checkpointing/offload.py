@@ -37,7 +37,7 @@ def _start_copy(target: Tensor, source: Tensor, device: torch.device) -> torch.c
     return side.record_event()
 
 
-class _HostBuffer:
+class HostBuffer:
     """Pinned memory of exactly `size` bytes. torch's own would be rounded up to a power of two."""
 
     def __init__(self, size: int, device: torch.device) -> None:
@@ -60,13 +60,13 @@ class Offloader:
 
     def __init__(self, layers: int) -> None:
         self._layers, self._pinned_bytes = layers, 0
-        self._free: list[_HostBuffer] = []
+        self._free: list[HostBuffer] = []
         self._latest: weakref.WeakSet[_Offloaded] = weakref.WeakSet()  # of the last layer to run
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Offloader, (self._layers,)  # a copy of the model gets buffers of its own
 
-    def take(self, size: int, device: torch.device) -> _HostBuffer:
+    def take(self, size: int, device: torch.device) -> HostBuffer:
         """Return the smallest free buffer of `size` bytes or more, or else a new one.
 
         A CUDA graph writes its buffers in every replay, so eager code never gets those again.
@@ -85,11 +85,11 @@ class Offloader:
             self._free.remove(usable.pop())
         # Every layer will want as much. Graphs and forwards that await their backward hold more.
         check_host_memory(max(self._layers * size, self._pinned_bytes + size), now=size)
-        buffer = _HostBuffer(size, device)
+        buffer = HostBuffer(size, device)
         self._pinned_bytes += size
         return buffer
 
-    def give_back(self, buffer: _HostBuffer) -> None:
+    def give_back(self, buffer: HostBuffer) -> None:
         self._free.append(buffer)
 
     @contextmanager

@@ -1,12 +1,16 @@
 """Checkpoint folders: each appears whole or not at all, and is verified before it is read."""
 
 import json
+import logging
 import re
 import shlex
 import shutil
 import uuid
 import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +19,9 @@ from torch import Tensor
 
 from tpnorm.hf.files import sync
 from tpnorm.parallel.agreement import Peers
+from tpnorm.train.background import Background
 from tpnorm.train.files import publish, write_whole
-from tpnorm.train.tensors import INDEX, read_tensors, write_tensors
+from tpnorm.train.tensors import INDEX, read_tensors, start_writing_tensors, write_tensors
 from tpnorm.train.world import RunError
 
 FORMAT_VERSION = 1
@@ -44,6 +49,8 @@ class Checkpoints:
     def __init__(self, out: Path, ranks: Peers, *, keep: int | None) -> None:
         self.root = out / "checkpoints"
         self.ranks = ranks
+        self.background: Background | None = None  # with it, saves are asynchronous
+        self.saved_step: int | None = None  # of the last save that this process has begun
         self.found = ranks.gather(self._folders() if ranks.first else [])[0]
         self.newest = self.found[-1] if self.found else None
         with ranks.agreeing():
@@ -54,37 +61,64 @@ class Checkpoints:
         self.run_id = str(self.manifest.get("run_id", self.manifest.get("crc32", uuid.uuid4())))
 
     def save(
-        self, progress: Progress, settings: dict[str, Any], metrics: str, shards: dict[str, Tensor]
+        self,
+        progress: Progress,
+        settings: dict[str, Any],
+        metrics: str,
+        shards: dict[str, Tensor],
+        *,
+        training_goes_on: bool,
     ) -> None:
-        """Write a draft folder, put it on the disk, and only then give it its name."""
+        """Write a draft folder, put it on the disk, and only then give it its name.
+
+        If `training_goes_on` and there is a `background`, return as soon as `shards` may change.
+        A failure is then raised by `wait`, or by the next call.
+        """
+        self.wait()
         final = self.root / f"step-{progress.step:08d}"
         draft = final.with_suffix(_PARTIAL)
-        try:
-            manifest = {
-                "format_version": FORMAT_VERSION,
-                "run_id": self.run_id,
-                "progress": asdict(progress),
-                "settings": settings,
-                "metrics": metrics,
-                "files": self._write_tensors(draft, shards),
-                "keep": self.keep,
-            }
-            with self.ranks.agreeing():
-                if self.ranks.first:
-                    _write_manifest(draft, manifest)
-                    publish(draft, final)
-        except RunError as error:
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "run_id": self.run_id,
+            "progress": asdict(progress),
+            "settings": settings,
+            "metrics": metrics,
+            "keep": self.keep,
+        }
+        with self._saving(final), self.ranks.agreeing():
             if self.ranks.first:
                 self._remove_partial_folders()
-            raise RunError(f"cannot save {final}: {error}. Earlier ones are kept") from error
+                draft.mkdir(parents=True)
+        self.saved_step = progress.step
+        if (background := self.background) is not None and training_goes_on:
+            written = start_writing_tensors(draft, shards, background.buffers, background.group)
+            background.submit(partial(self._finish, final, manifest, written, background.ranks))
+        else:
+            self._finish(final, manifest, partial(write_tensors, draft, shards), self.ranks)
 
     def prune(self) -> None:
-        """Remove all but the newest `keep` checkpoints."""
-        with self.ranks.agreeing():
-            if self.ranks.first:
-                for old in self._folders()[: -(self.keep or DEFAULT_KEEP)]:
-                    publish(old, old.with_suffix(_PARTIAL))  # so that none is seen half removed
-                self._remove_partial_folders()
+        """Remove all but the newest `keep` checkpoints, once the one being saved is whole."""
+        if self.background is not None and self.background.is_busy:
+            self.background.submit(partial(self._prune, self.background.ranks))
+        else:
+            self._prune(self.ranks)
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether this rank knows that a save has failed in the background."""
+        return self.background is not None and self.background.has_failed
+
+    def wait(self) -> None:
+        """Return when the last checkpoint is on the disk, or raise why it is not."""
+        if self.background is not None:
+            self.background.wait()
+
+    def close(self) -> None:
+        """Let a save finish while the run ends with another error, which stays its reason."""
+        try:
+            self.wait()
+        except (RunError, RuntimeError) as error:
+            logging.getLogger(__name__).warning("The last save has failed: %s", error)
 
     def load(self, shards: dict[str, Tensor]) -> Progress:
         """Verify the newest checkpoint, fill `shards` from it, and return its progress."""
@@ -108,20 +142,41 @@ class Checkpoints:
         for folder in self._folders(_PARTIAL):
             shutil.rmtree(folder, ignore_errors=True)
 
-    def _write_tensors(self, draft: Path, shards: dict[str, Tensor]) -> dict[str, Any]:
-        """Write `shards`, and return the size and checksum of every rank's files, by name."""
-        with self.ranks.agreeing():
+    @contextmanager
+    def _saving(self, final: Path) -> Iterator[None]:
+        """If the block fails, remove the draft, and name the checkpoint in the error."""
+        try:
+            yield
+        except RunError as error:
             if self.ranks.first:
                 self._remove_partial_folders()
-                draft.mkdir(parents=True)
-                sync(self.root.parent)
-        with self.ranks.agreeing():
-            write_tensors(draft, shards)  # torch puts them on the disk
-            own_files = list(draft.glob(f"__{dist.get_rank()}_*"))
-            if self.ranks.first:
-                own_files.append(draft / INDEX)
-            own = {path.name: _size_and_checksum(path) for path in own_files}
-        return {name: file for files in self.ranks.gather(own) for name, file in files.items()}
+            raise RunError(f"cannot save {final}: {error}. Earlier ones are kept") from error
+
+    def _finish(
+        self, final: Path, manifest: dict[str, Any], write: Callable[[], None], ranks: Peers
+    ) -> None:
+        """Once `write` has put the tensors on the disk, add the manifest and rename the draft."""
+        draft = final.with_suffix(_PARTIAL)
+        with self._saving(final):
+            with ranks.agreeing():
+                write()
+                own_files = list(draft.glob(f"__{dist.get_rank()}_*"))
+                if ranks.first:
+                    own_files.append(draft / INDEX)
+                own = {path.name: _size_and_checksum(path) for path in own_files}
+            files = {name: file for theirs in ranks.gather(own) for name, file in theirs.items()}
+            with ranks.agreeing():
+                if ranks.first:
+                    sync(self.root.parent)
+                    _write_manifest(draft, manifest | {"files": files})
+                    publish(draft, final)
+
+    def _prune(self, ranks: Peers) -> None:
+        with ranks.agreeing():
+            if ranks.first:
+                for old in self._folders()[: -(self.keep or DEFAULT_KEEP)]:
+                    publish(old, old.with_suffix(_PARTIAL))  # so that none is seen half removed
+                self._remove_partial_folders()
 
 
 def _write_manifest(draft: Path, manifest: dict[str, Any]) -> None:

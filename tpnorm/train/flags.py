@@ -7,10 +7,15 @@ import re
 import shlex
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+from tpnorm.train import lora_from
 from tpnorm.train.data import reader
+from tpnorm.train.data.token_files import RAW_DTYPES
+from tpnorm.train.optimizer import DECAY_SHAPES
 from tpnorm.train.presets import PRESETS
 from tpnorm.train.world import choose_device
 
@@ -21,11 +26,12 @@ MAX_TOKENS_A_STEP = 2**30
 MAX_COUNT = 10**12  # of steps, and of anything else
 _STATE_IN_EXPORT = "training-state"  # the folder in --export that serves as --out by default
 _NEEDED_BY = {  # each flag, and those that mean nothing without it
-    "out": ("save_every", "keep_checkpoints", "tensorboard"),
+    "out": ("save_every", "keep_checkpoints", "tensorboard", "profile"),
+    "decay_steps": ("decay_start", "decay_shape"),
     "fp8": ("fp8_gate_up",),
     "lora_rank": ("lora_alpha", "lora_targets", "export_merged"),
     "export": ("export_dtype", "export_merged"),
-    "data": ("data_config", "data_split"),
+    "data": ("data_config", "data_split", "data_weights"),
     "eval_data": ("eval_split",),
 }
 # Group 1 is a quotation or an escape, to be kept. The other matches are comments and continued
@@ -47,6 +53,14 @@ def _ranged(kind: type, low: float, high: float = math.inf) -> Callable[[str], A
     return parse
 
 
+def _weight(text: str) -> Fraction:
+    """Parse a weight exactly, so that 0.7 and 0.3 blend as 7 and 3 do."""
+    with suppress(ValueError, ZeroDivisionError):
+        if all(1e-30 <= float(part) <= 1e30 for part in text.split("/")):
+            return Fraction(text)
+    raise argparse.ArgumentTypeError(f"must be a positive number, such as 3 or 0.25, got {text}")
+
+
 def _path(text: str) -> Path:
     if not text:  # an unset shell variable, which Path would read as the working folder
         raise argparse.ArgumentTypeError("must not be empty")
@@ -65,6 +79,7 @@ def _parser() -> argparse.ArgumentParser:
     amount = _ranged(float, 0)
     share = _ranged(float, 0, 1)
     metavars = {_path: "DIR", count: "N", natural: "N", sequences: "N", amount: "X", share: "X"}
+    metavars[_weight] = "X"
 
     def add(flag: str, kind: Any, default: Any, text: str, **options: Any) -> None:
         text += "" if default is None else " (%(default)s)"
@@ -91,10 +106,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--lora-rank", _ranged(int, 1, 2**14), None, "train a low-rank adapter, and export that")
     add("--lora-alpha", _ranged(float, 1e-30), None, "its scale is this over the rank (2 x rank)")
     add("--lora-targets", str, None, "such as q_proj v_proj (all-linear)", nargs="+")
+    add("--lora-from", _path, None, "go on from this exported adapter, and by default its base")
     switch("--export-merged", "export the whole model with the adapter merged into it")
 
     group = parser.add_argument_group("data")
     add_paths("--data", "files, folders or a data set on the hub (random weights: Python's own)")
+    weights = {"nargs": "+", "action": "extend"}
+    add("--data-weights", _weight, None, "each path's share of the samples (by size)", **weights)
+    add("--data-dtype", str, None, "of token files that have no header", choices=RAW_DTYPES)
     add("--data-config", str, None, "which config of a data set (its default)")
     add("--data-split", str, None, "which split of a data set (train)")
     add("--data-revision", str, None, "which branch, tag or commit of a data set on the hub (main)")
@@ -119,9 +138,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--micro-batch-size", count, None, "sequences a replica runs at once (its whole share)")
     add("--lr", amount, None, "peak rate (small: 2e-3; others: 3e-4; tuning: 2e-5; LoRA: 2e-4)")
     add("--warmup-steps", natural, 10, "the step at which the rate reaches --lr")
-    add("--decay-steps", count, None, "the step at which a cosine reaches --min-lr (no decay)")
+    add("--decay-start", count, None, "the step up to which the rate is stable (--warmup-steps)")
+    add("--decay-steps", count, None, "the step at which the rate reaches --min-lr (no decay)")
+    add("--decay-shape", str, None, "of the decay (cosine)", choices=list(DECAY_SHAPES))
     add("--min-lr", amount, None, "the rate after the decay (a tenth of --lr)")
     add("--weight-decay", amount, 0.0, "AdamW's, on matrices")
+    add("--adam-betas", share, [0.9, 0.95], "AdamW's, each below 1", nargs=2)
+    add("--z-loss", amount, 0.0, "train on this times logsumexp(logits) squared too")
     add("--max-grad-norm", amount, 1.0, "clip gradients to this norm; 0 does not clip")
     add("--seed", _ranged(int, 0, 2**63 - 1), 0, "for weights, data order and masks")
 
@@ -146,6 +169,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", _path, None, f"for metrics and checkpoints ({_STATE_IN_EXPORT} in --export)")
     add("--save-every", count, None, "steps between checkpoints (only at the end or a stop)")
     add("--keep-checkpoints", count, None, "how many of the newest to keep (as before, or 2)")
+    switch("--no-async-save", "stop the training while a checkpoint is written")
+    add("--profile", count, None, "trace from the first of two steps to the second", nargs=2)
     switch("--tensorboard", "also log to TensorBoard")
     add("--wandb", str, None, "also log to this project of W&B", nargs="?", const="tpnorm")
     add("--log-every", count, 10, "steps between lines, where the output is no terminal")
@@ -172,6 +197,14 @@ def _fill_defaults(args: argparse.Namespace, ranks: int) -> None:
         args.lr = 2e-5  # for fine-tuning
     if args.min_lr is None and args.decay_steps is not None:
         args.min_lr = args.lr / 10
+    # One spelling for each recipe, so that a resumed run can compare them.
+    if args.decay_steps is not None and args.decay_shape == "cosine":
+        args.decay_shape = None
+    if args.decay_steps is not None and args.decay_start == args.warmup_steps:
+        args.decay_start = None
+    if args.data_weights is not None:
+        total = sum(args.data_weights)
+        args.data_weights = [weight / total for weight in args.data_weights]
 
 
 def _with_flag_files(parser: argparse.ArgumentParser, argv: Sequence[str]) -> list[str]:
@@ -203,8 +236,14 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     args = parser.parse_args(words)
     if args.flags is not None:
         parser.error("a file of --flags cannot name another")
-    if args.epochs is not None and "--steps" in [word.partition("=")[0] for word in words]:
+    given = {word.partition("=")[0] for word in words}
+    if args.epochs is not None and "--steps" in given:
         parser.error("give --steps or --epochs, not both")
+    if args.lora_from is not None:
+        try:
+            lora_from.fill_flags(args, model_is_given="--model" in given)
+        except (OSError, ValueError, TypeError, ImportError) as error:
+            parser.error(f"--lora-from {args.lora_from}: {error}")
     try:
         args.device = choose_device(args.device)
     except ValueError as error:
@@ -231,6 +270,15 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         )
     elif args.min_lr > args.lr:
         parser.error(f"--min-lr {args.min_lr} is more than --lr {args.lr}")
+    elif args.decay_start and not args.warmup_steps <= args.decay_start < args.decay_steps:
+        parser.error(
+            f"--decay-start {args.decay_start} must lie between --warmup-steps "
+            f"{args.warmup_steps} and --decay-steps {args.decay_steps}, the step at which it ends"
+        )
+    if max(args.adam_betas) == 1:
+        parser.error("--adam-betas must be below 1")
+    if args.profile and args.profile[0] > args.profile[1]:
+        parser.error("--profile takes the first step to trace, and then the last")
     for needed, names in _NEEDED_BY.items():
         for name in names:
             if getattr(args, name) and not getattr(args, needed):

@@ -1,11 +1,10 @@
 """The training loop."""
 
 import math
-import os
 import time
 from argparse import Namespace
-from collections.abc import Callable
-from contextlib import closing, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
 from fractions import Fraction
 from typing import Any
 
@@ -19,25 +18,27 @@ from torch.distributed.fsdp import FSDPModule
 from tpnorm.fused.loss import IGNORE_INDEX
 from tpnorm.graphs.step import graph_step
 from tpnorm.host_reads import no_host_reads
-from tpnorm.ops.backend import uses_triton
 from tpnorm.ops.checks import check_id_range
 from tpnorm.parallel.clipping import clip_grad_norm_
-from tpnorm.train import usage
+from tpnorm.train import lora_from, usage
+from tpnorm.train.background import start_background
 from tpnorm.train.build import build_model
 from tpnorm.train.checkpoint import Checkpoints, Progress
 from tpnorm.train.data.corpus import Batch
 from tpnorm.train.export import check_export_folder, export
-from tpnorm.train.memory import choose_speedups
+from tpnorm.train.memory import choose_speedups, host_bytes
+from tpnorm.train.opening import opening_lines
 from tpnorm.train.optimizer import build_optimizer, learning_rate
 from tpnorm.train.report import Reporter, as_json
 from tpnorm.train.samples import hub_commits, read_samples
 from tpnorm.train.settings import conflicts, settings_of
 from tpnorm.train.source import Source
 from tpnorm.train.stop import StopRequest
-from tpnorm.train.tensors import shards_to_store
+from tpnorm.train.tensors import local_tensors, shards_to_store
 from tpnorm.train.timeout import lift_time_limit, time_limit
+from tpnorm.train.trace import Trace
 from tpnorm.train.working_copy import WorkingCopy
-from tpnorm.train.world import RunError, all_ranks, count_devices
+from tpnorm.train.world import DataError, RunError, all_ranks, count_devices
 
 _STUCK_STEPS = 3  # a run that has skipped this many steps in a row is no longer learning
 _ReadBatch = Callable[[int, int], Batch]  # from a first sample and a number of samples
@@ -90,7 +91,8 @@ class Trainer:
             self.source.fetch_weights(args)
         self.settings = settings_of(args, self.source, self.corpus, self.ranks)
         self.settings["data_commits"] = commits
-        if saved and (found := conflicts(saved, self.settings, args.accept_new_tokens)):
+        done = manifest["progress"]["step"] if saved else 0
+        if saved and (found := conflicts(saved, self.settings, done, args.accept_new_tokens)):
             raise RunError(
                 f"cannot resume the run in {args.out}: {'; '.join(found)}. Use the run's own "
                 "settings, or new folders for a new run"
@@ -103,7 +105,7 @@ class Trainer:
         self.optimizer = build_optimizer(self.model, args)
         self.progress = self.resume_or_initialise()
         with self.ranks.agreeing():
-            done, line = self.progress.step, manifest.get("metrics")
+            line = manifest.get("metrics")
             self.reporter = Reporter(args, active=self.ranks.first, steps_done=done, last_line=line)
         peak = usage.peak_flops(args, device)
         flops = usage.flops_per_token(self.model, args.seq_len)
@@ -115,6 +117,19 @@ class Trainer:
         self.graphs = None
         if self.speedups.without_graphs is None:
             self.graphs = graph_step(self.forward_and_backward)
+        self.without_async_saves = self.start_async_saves()
+
+    def start_async_saves(self) -> str | None:
+        """Let `--save-every` write while the training goes on. Return why not, if it cannot."""
+        if self.checkpoints is None or self.args.save_every is None:
+            return "no --save-every"
+        tensors = local_tensors(self.stored_shards())
+        other_bytes = host_bytes(self.model, self.args, self.dp_size)
+        background = start_background(self.args, tensors, self.device, other_bytes)
+        if isinstance(background, str):
+            return background
+        self.checkpoints.background = background
+        return None
 
     def close(self) -> None:
         """Free the CUDA graphs' memory."""
@@ -139,6 +154,9 @@ class Trainer:
                     self.model.load_pretrained(self.source.folder, base_name=self.args.model)
                 else:
                     self.model.reset_parameters()
+        if self.args.lora_from is not None and not is_resumed:
+            with self.ranks.agreeing():
+                lora_from.load(self.model, self.args.lora_from)
         if self.checkpoints is None or not is_resumed:
             return Progress()
         progress = self.checkpoints.load(self.stored_shards())
@@ -152,14 +170,17 @@ class Trainer:
     def run(self) -> bool:
         """Train to the last step, and export. Return False if asked to stop before."""
         args, progress, reporter = self.args, self.progress, self.reporter
-        reporter.say(self.describe())
+        reporter.say(opening_lines(self))
         lines: list[dict[str, Any]] = []  # the first and the latest
-        with self.stop, closing(reporter), closing(self):
+        trace = Trace(args, self.device)
+        with self.stop, closing(reporter), closing(self), closing(trace), self.keeping_work(lines):
             while progress.step < args.steps:
-                with time_limit(self.groups, args.timeout):
+                with trace.step(progress.step + 1), time_limit(self.groups, args.timeout):
                     line = self.step()
-                    stopping, line["peak_memory_bytes"] = self.exchange_status()
+                    stopping, save_failed, line["peak_memory_bytes"] = self.exchange_status()
                 lines[1:] = [line]
+                if save_failed and self.checkpoints is not None and progress.step < args.steps:
+                    self.checkpoints.wait()  # raises the failure on every rank
                 self.finish_step(line, stopping=bool(stopping))
                 if stopping:
                     kept = "the same command resumes" if args.out else "no --out to save under"
@@ -178,6 +199,23 @@ class Trainer:
         self.export()
         return True
 
+    @contextmanager
+    def keeping_work(self, lines: list[dict[str, Any]]) -> Iterator[None]:
+        """If the block fails, finish a save under way. If its data is bad, save `lines[-1]`."""
+        if (checkpoints := self.checkpoints) is None:
+            yield
+            return
+        with closing(checkpoints):
+            try:
+                yield
+            except DataError as error:
+                if not lines:
+                    raise
+                if checkpoints.saved_step != self.progress.step:
+                    self.save(checkpoints, lines[-1], training_goes_on=False)
+                checkpoints.wait()
+                raise RunError(f"{error}. Step {self.progress.step} is saved") from error
+
     def finish_step(self, line: dict[str, Any], *, stopping: bool) -> None:
         """Save, evaluate and report, as far as each is due after the step of these metrics."""
         args, progress = self.args, self.progress
@@ -190,7 +228,7 @@ class Trainer:
         is_due = _due(progress.step, args.save_every) and not line["skipped"]
         checkpoints = self.checkpoints if is_due or last or stopping else None
         if checkpoints is not None:  # first, so that no failure of what follows loses a step
-            self.save(checkpoints, line)
+            self.save(checkpoints, line, training_goes_on=not (last or stopping))
         if last or _due(progress.step, args.eval_every):
             line |= self.evaluation()
         self.reporter.record(line)
@@ -307,11 +345,14 @@ class Trainer:
             "no longer finite. Nothing is exported, and any earlier checkpoints are kept"
         )
 
-    def save(self, checkpoints: Checkpoints, line: dict[str, Any]) -> None:
+    def save(
+        self, checkpoints: Checkpoints, line: dict[str, Any], *, training_goes_on: bool
+    ) -> None:
         """Save a checkpoint of the step whose metrics are `line`."""
         self.reporter.flush()  # the steps before a checkpoint are never run again
         try:
-            checkpoints.save(self.progress, self.settings, as_json(line), self.stored_shards())
+            state = self.progress, self.settings, as_json(line), self.stored_shards()
+            checkpoints.save(*state, training_goes_on=training_goes_on)
         except RunError:
             is_last = self.progress.step == self.args.steps and not line["skipped"]
             if is_last and self.is_sound(self.evaluation()):
@@ -332,8 +373,21 @@ class Trainer:
             return model(batch[0], **inputs, num_items_in_batch=divisor).loss
 
     def replica_batch(self, read: _ReadBatch, start: int) -> Batch:
-        """Return this replica's part of the batch that begins at sample `start`."""
-        return read(start + self.dp_rank * self.replica_batch_size, self.replica_batch_size)
+        """Return this replica's part of the batch that begins at sample `start`.
+
+        Token files are checked as they are read, so all ranks must learn what one replica finds.
+        """
+        batch: Batch = ()
+        failure = ""
+        try:
+            batch = read(start + self.dp_rank * self.replica_batch_size, self.replica_batch_size)
+        except (OSError, ValueError) as error:
+            failure = str(error)
+        failures = torch.tensor(int(not batch), device=self.device)
+        dist.all_reduce(failures)
+        if failures.item():
+            raise DataError(next(filter(None, self.ranks.gather(failure))))
+        return batch
 
     def micro_batches(self, batch: Batch) -> list[Batch]:
         size = self.args.micro_batch_size or self.replica_batch_size
@@ -362,49 +416,12 @@ class Trainer:
         return x
 
     def exchange_status(self) -> list[int]:
-        """Return whether any rank was asked to stop, and the highest peak of memory of any rank."""
-        status = torch.tensor([bool(self.stop), usage.peak_memory(self.device)], device=self.device)
+        """Return whether any rank was asked to stop or has failed to save, and the peak memory."""
+        save_failed = self.checkpoints is not None and self.checkpoints.has_failed
+        own = [bool(self.stop), save_failed, usage.peak_memory(self.device)]
+        status = torch.tensor(own, device=self.device)
         dist.all_reduce(status, dist.ReduceOp.MAX)
         return status.tolist()
-
-    def describe(self) -> str:
-        """Return the lines that the run prints at its start."""
-        device, args = self.device, self.args
-        name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-        kernels = "Triton" if uses_triton(torch.empty(0, device=device)) else "PyTorch"
-        dtype = f"{args.dtype} with FP8 matmuls" if args.fp8 else args.dtype
-        lines = [
-            f"device: {name}, backend: {dist.get_backend()}, dtype: {dtype}, "
-            f"kernels: {kernels}, tp: {args.tp}, dp: {self.dp_size}",
-            f"model: {args.model}, samples of {args.seq_len} tokens: "
-            f"{self.corpus.train_samples:,} to train on, {self.corpus.eval_samples:,} held out",
-            str(self.speedups),
-        ]
-        for flag, samples in (("--data", self.corpus), ("--eval-data", self.corpus.held_out)):
-            if samples is not None and (said := samples.describe()):
-                lines.append(f"{flag}: {said}")
-        if self.device_count < dist.get_world_size():
-            lines.append("Ranks share a GPU: results hold, but speed says nothing of a real run.")
-        if args.fp8 and device.type != "cuda":
-            lines.append("A CPU emulates FP8: it rounds as a GPU does, and gains no speed.")
-        if args.interleave and os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1":
-            lines.append("CUDA_DEVICE_MAX_CONNECTIONS=1 puts all streams into one queue: unset it.")
-        if args.interleave and args.tp == 1:
-            lines.append("--interleave changes nothing at --tp 1, where nothing is sent.")
-        if args.seq_len > (trained := self.source.config.max_position_embeddings):
-            lines.append(f"--seq-len is past the model's max_position_embeddings={trained}.")
-        if args.epochs is not None and args.steps <= args.warmup_steps:
-            lines.append(
-                f"The run ends at step {args.steps}, within --warmup-steps {args.warmup_steps}, so "
-                "it will learn little. Lower --batch-size or --seq-len, or raise --epochs."
-            )
-        if self.checkpoints is None:
-            lines.append("This run keeps no weights: add --out or --export.")
-        else:
-            lines.append(f"checkpoints: {self.checkpoints.root}")
-        if self.progress.step:
-            lines.append(f"resuming after step {self.progress.step} of {args.steps}")
-        return "\n".join(lines)
 
 
 def _due(step: int, every: int | None) -> bool:

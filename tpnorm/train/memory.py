@@ -181,6 +181,14 @@ def explaining_out_of_memory(args: Namespace) -> Iterator[None]:
         ) from error
 
 
+def host_bytes(model: Llama, args: Namespace, replicas: int) -> float:
+    """Return an estimate of the host memory that this rank's training takes."""
+    share = args.batch_size // replicas
+    size = _estimate(model, args, replicas, min(args.micro_batch_size or share, share))
+    # A short last micro-batch has a graph of its own, with its own offloaded activations.
+    return 2 * size.on_host if args.device == "cuda" else size.peak + size.working_copy
+
+
 def choose_speedups(
     model: Llama, args: Namespace, device: torch.device, device_count: int
 ) -> Speedups:

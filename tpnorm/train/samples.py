@@ -3,6 +3,7 @@
 import logging
 import os
 from argparse import Namespace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -10,17 +11,39 @@ from typing import Any
 import numpy as np
 
 from tpnorm.fused.loss import IGNORE_INDEX
-from tpnorm.train.data import data_sets
+from tpnorm.train.data import data_sets, token_files
+from tpnorm.train.data.blend import Blend
 from tpnorm.train.data.cache import Cache
 from tpnorm.train.data.corpus import Corpus, Samples
 from tpnorm.train.data.examples import ExampleStream, PackedExamples
-from tpnorm.train.data.files import find_files, listed
+from tpnorm.train.data.files import find_files, find_sources, listed
+from tpnorm.train.data.mapped import MappedCorpus
 from tpnorm.train.data.schemas import holds_examples
 from tpnorm.train.data.tokenizer import Tokenizer
 from tpnorm.train.source import Source
 
 
+def _map(source: Source, args: Namespace, files: list[Path], eval_fraction: float) -> Samples:
+    """Return the samples of token files."""
+    samples = MappedCorpus(
+        [token_files.open_token_file(file, args.data_dtype) for file in files],
+        source.config.vocab_size,
+        seq_len=args.seq_len,
+        seed=args.seed,
+        eval_fraction=eval_fraction,
+    )
+    has_no_tokenizer = args.tokenizer is None and source.tokenizer_folder is None
+    if args.export and has_no_tokenizer and samples.highest_id >= source.tokenizer.vocab_size:
+        raise ValueError(
+            f"--export would write the byte tokenizer, which did not make {listed(files)}: name "
+            "the one that did with --tokenizer"
+        )
+    return samples
+
+
 def _read(source: Source, args: Namespace, files: list[Path], eval_fraction: float) -> Samples:
+    if any(token_files.is_token_file(file, args.data_dtype) for file in files):
+        return _map(source, args, files, eval_fraction)
     cache = Cache(args.data_cache, args.timeout)
     shape: dict[str, Any] = {"seq_len": args.seq_len, "field": args.data_field}
     common = {"seed": args.seed, "eval_fraction": eval_fraction, "cache": cache}
@@ -39,6 +62,20 @@ def _read(source: Source, args: Namespace, files: list[Path], eval_fraction: flo
             "Or pass --allow-dropping to train without it."
         )
     return samples
+
+
+def _blend(
+    source: Source, args: Namespace, parts: dict[Path, list[Path]], eval_fraction: float
+) -> Samples:
+    """Return the samples of each path's files in `parts`, blended by `--data-weights`."""
+    sources = {}
+    for index, (path, files) in enumerate(parts.items()):
+        try:
+            sources[str(path)] = samples = _read(source, args, files, eval_fraction)
+        except ValueError as error:
+            raise ValueError(f"in --data {path}: {error}") from error
+        samples.seed += index  # or sources of one length would be shuffled alike
+    return Blend(sources, args.data_weights) if len(sources) > 1 else samples
 
 
 def _revisions(args: Namespace) -> dict[str, str]:
@@ -69,7 +106,18 @@ def read_samples(source: Source, args: Namespace, commits: dict[str, str] | None
     }
     cache = Cache(args.data_cache, args.timeout)
     choice = data_sets.Choice(args.data_config, args.data_split, commits, cache)
-    training, skipped = find_files(args.data, choice, args.data_field)
+    if args.data_weights is None:
+        training, skipped = find_files(args.data, choice, args.data_field)
+        read_training = partial(_read, source, args, training)
+    else:
+        parts, skipped = find_sources(args.data, choice, args.data_field, may_overlap=False)
+        if len(parts) != len(args.data_weights):
+            raise ValueError(
+                f"--data-weights needs one weight for each of the {len(parts)} paths of --data "
+                f"({listed(list(parts))}), and has {len(args.data_weights)}"
+            )
+        training = [file for files in parts.values() for file in files]
+        read_training = partial(_blend, source, args, parts)
     choice = choice._replace(split=args.eval_split, is_held_out=True)
     held_out, more = find_files(args.eval_data or [], choice, args.data_field)
     read = {*training, *held_out}
@@ -78,16 +126,16 @@ def read_samples(source: Source, args: Namespace, commits: dict[str, str] | None
         said = "--data: left out %s. To read such a path, name it."
         logging.getLogger(__name__).warning(said, listed(unread))
     if args.eval_data is None:
-        return _read(source, args, training, args.eval_fraction)
+        return read_training(args.eval_fraction)
     evaluated = {file.resolve() for file in held_out}
     # Only a file that both flags name outright is meant to be in both.
-    meant = {path.resolve() for path in args.data or ()} & {p.resolve() for p in args.eval_data}
+    meant = _named(args.data or []) & _named(args.eval_data)
     if shared := [f for f in training if (p := f.resolve()) in evaluated and p not in meant]:
         raise ValueError(
             f"--eval-data is not held out, since --data reads {listed(shared)} too. Name the "
             "files of each, or their splits with --data-split and --eval-split"
         )
-    samples = _read(source, args, training, eval_fraction=0)
+    samples = read_training(0)
     try:
         samples.hold_out(_read(source, args, held_out, eval_fraction=0))
     except ValueError as error:  # whose advice speaks of --data
@@ -95,8 +143,14 @@ def read_samples(source: Source, args: Namespace, commits: dict[str, str] | None
     return samples
 
 
+def _named(paths: list[Path]) -> set[Path]:
+    return {(token_files.megatron_bin(path) or path).resolve() for path in paths}
+
+
 def _marked(tokenizer: Tokenizer, ids: list[int], counted: np.ndarray) -> str:
     """Bracket what counts. `ids` are decoded whole, as a part may lose its leading space."""
+    if max(ids) >= tokenizer.vocab_size:
+        return f"{ids}\nThe tokenizer lacks some of these ids: name theirs with --tokenizer."
     changes = np.flatnonzero(np.diff(counted)) + 1
     text = tokenizer.decode(ids)
     cuts = [0, *(len(tokenizer.decode(ids[:change])) for change in changes), len(text)]

@@ -2,11 +2,13 @@
 
 import hashlib
 import json
+import math
 from argparse import Namespace
 from dataclasses import asdict
 from typing import Any
 
 from tpnorm.parallel.agreement import Peers
+from tpnorm.train import lora_from
 from tpnorm.train.data.corpus import Samples
 from tpnorm.train.source import Source
 from tpnorm.train.world import RunError
@@ -18,8 +20,12 @@ _FLAGS = (
     "dropout",
     "lr",
     "warmup_steps",
+    "decay_start",
     "decay_steps",
+    "decay_shape",
     "min_lr",
+    "adam_betas",
+    "z_loss",
     "weight_decay",
     "max_grad_norm",
     "data_field",
@@ -29,16 +35,25 @@ _FLAGS = (
     "lora_targets",
     "train_on_all_tokens",
 )
-_ABSENT_FLAGS = {"lora_rank": None, "eval_data": None}  # what a manifest without these means
+_ABSENT_FLAGS: dict[str, Any] = {
+    "lora_rank": None,
+    "eval_data": None,
+}  # what a manifest without these means
+_ABSENT_FLAGS |= dict.fromkeys(("decay_start", "decay_shape", "data_weights", "lora_from"))
+_ABSENT_FLAGS |= {"adam_betas": [0.9, 0.95], "z_loss": 0.0}
+_DECAY_FLAGS = ("decay_start", "decay_steps", "decay_shape", "min_lr")
 
 
 def settings_of(args: Namespace, source: Source, corpus: Samples, ranks: Peers) -> dict[str, Any]:
     """Return what decides the run's losses, as a checkpoint stores it. The ranks must agree."""
     hashes = sorted({item for own in ranks.gather(source.frozen_hashes) for item in own.items()})
+    adapter = lora_from.fingerprint(args.lora_from)
     settings: dict[str, Any] = {
         # With --eval-data, no share of --data is held out, so there are other samples to train on.
         "flags": {name: getattr(args, name) for name in _FLAGS}
-        | {"eval_data": args.eval_data and "given"},
+        | {"eval_data": args.eval_data and "given"}
+        | {"data_weights": args.data_weights and " ".join(map(str, args.data_weights))}
+        | {"lora_from": adapter},
         "config": asdict(source.config),
         "fingerprints": {
             "model": source.fingerprint,
@@ -48,12 +63,15 @@ def settings_of(args: Namespace, source: Source, corpus: Samples, ranks: Peers) 
         },
     }
     held_out = corpus.held_out and corpus.held_out.fingerprint
-    _check_ranks_agree(args, settings["fingerprints"] | {"eval_data": held_out}, ranks)
+    others = {"eval_data": held_out, "lora_from": adapter}
+    _check_ranks_agree(args, settings["fingerprints"] | others, ranks)
     return json.loads(json.dumps(settings))
 
 
-def conflicts(saved: dict[str, Any], now: dict[str, Any], accept_new_tokens: bool) -> list[str]:
-    """Return a sentence for each difference between a checkpoint's settings and this run's.
+def conflicts(
+    saved: dict[str, Any], now: dict[str, Any], step: int, accept_new_tokens: bool
+) -> list[str]:
+    """Return a sentence for each difference between the settings saved at `step` and this run's.
 
     Only what was saved is compared, so that a later release can add settings.
     """
@@ -65,6 +83,9 @@ def conflicts(saved: dict[str, Any], now: dict[str, Any], accept_new_tokens: boo
     tokens_conflict = "data" in fingerprints and not accept_new_tokens
     if not tokens_conflict:
         flags.pop("data_field", None)
+        flags.pop("data_weights", None)
+    if step <= min(_last_stable_step(saved), _last_stable_step(now)):  # no step so far differs
+        flags = {name: change for name, change in flags.items() if name not in _DECAY_FLAGS}
 
     found = [
         f"--{name.replace('_', '-')} is {_shown(new)}, but was {_shown(old)}"
@@ -87,6 +108,13 @@ def conflicts(saved: dict[str, Any], now: dict[str, Any], accept_new_tokens: boo
             "differently, --accept-new-tokens goes on with today's tokens"
         )
     return found
+
+
+def _last_stable_step(settings: dict[str, Any]) -> float:
+    flags = settings["flags"]
+    if flags["decay_steps"] is None:
+        return math.inf
+    return flags["decay_start"] or flags["warmup_steps"]
 
 
 def _changed(saved: dict[str, Any], now: dict[str, Any], section: str) -> dict[str, Any]:

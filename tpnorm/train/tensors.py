@@ -2,12 +2,15 @@
 
 import pickle
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.distributed.checkpoint.metadata import (
     ChunkStorageMetadata,
     Metadata,
@@ -82,6 +85,20 @@ class _Writer(dcp.FileSystemWriter):
         """Leave out the pickled `Path`, which one Python version cannot always read of another."""
 
 
+class _StagingWriter(_Writer):
+    """The writer for `async_save`, which first has it copy the shards to `buffers`, by name."""
+
+    def __init__(self, folder: Path, buffers: dict[str, Tensor]) -> None:
+        super().__init__(folder, per_thread_copy_ahead=0)  # so that it never calls CUDA
+        self.buffers = buffers
+
+    def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: _Shard.of(self.buffers[name].copy_(shard.local), shard.shape, shard.box.offsets)
+            for name, shard in state_dict.items()
+        }
+
+
 class _IndexUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if f"{module}.{name}" not in _INDEX_NAMES:
@@ -119,14 +136,38 @@ def shards_to_store(
     return shards
 
 
-def _transfer(function: Any, shards: dict[str, Tensor], **storage: Any) -> None:
+def local_tensors(shards: dict[str, Any]) -> dict[str, Tensor]:
+    """Return the values that this rank has of each of `shards`."""
+    return {name: shard.local for name, shard in shards.items()}
+
+
+@contextmanager
+def _as_os_error() -> Iterator[None]:
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message="TypedStorage is deprecated")
-            function(shards, **storage)
+        yield
     except dcp.CheckpointException as failure:  # raised on every rank
         error, _traceback = failure.failures[min(failure.failures)]
         raise OSError(f"{type(error).__name__}: {error}") from failure
+
+
+def _transfer(function: Any, shards: dict[str, Tensor], **storage: Any) -> None:
+    with _as_os_error(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="TypedStorage is deprecated")
+        function(shards, **storage)
+
+
+def start_writing_tensors(
+    folder: Path, shards: dict[str, Tensor], buffers: dict[str, Tensor], group: ProcessGroup
+) -> Callable[[], None]:
+    """Copy `shards` to `buffers`, and start to write those. Return a function that waits for it."""
+    writer = _StagingWriter(folder, buffers)
+    written: Any = dcp.async_save(shards, storage_writer=writer, process_group=group)
+
+    def wait() -> None:
+        with _as_os_error():
+            written.result()
+
+    return wait
 
 
 def write_tensors(folder: Path, shards: dict[str, Tensor]) -> None:

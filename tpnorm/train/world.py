@@ -25,6 +25,10 @@ class RunError(Exception):
     """A reason to stop, which all ranks raise at the same point."""
 
 
+class DataError(RunError):
+    """Samples cannot be read. The weights are those of the last step, and can still be saved."""
+
+
 class RankError(Exception):
     """A reason to stop that only one rank knows, while the others may be in a collective."""
 

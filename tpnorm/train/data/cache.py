@@ -30,7 +30,7 @@ Build = Callable[[Dropped], Iterable[ArrayLike]]  # gives ids in parts, and note
 
 
 class Tokens(NamedTuple):
-    ids: np.ndarray
+    ids: Any  # an array, or a `TokenStream`, whose slices become arrays
     fingerprint: str  # SHA-256 of the ids, as little-endian uint32
     dropped: Dropped
 

@@ -43,6 +43,8 @@ class Samples:
     train_samples: int
     eval_samples: int
     held_out: "Samples | None" = None  # the samples of --eval-data
+    is_packed = False  # whether a batch has position_ids
+    partly_hashed: Sequence[Path] = ()  # the files of which `fingerprint` covers only a part
 
     def __init__(self, tokens: Tokens, split: int, seq_len: int, seed: int) -> None:
         """The tokens from index `split` on are held out."""
@@ -73,7 +75,7 @@ class Samples:
     def _windows(self, tokens: np.ndarray, windows: Sequence[int], fill: int) -> np.ndarray:
         rows = np.full((len(windows), self.seq_len), fill, np.int64)
         for row, window in zip(rows, windows, strict=True):
-            own = tokens[window * self.seq_len : (window + 1) * self.seq_len]
+            own = np.asarray(tokens[window * self.seq_len : (window + 1) * self.seq_len])
             row[: len(own)] = own
         return rows
 
@@ -81,11 +83,24 @@ class Samples:
         raise NotImplementedError
 
 
-class Corpus(Samples):
-    """Documents joined into one stream of tokens and cut into windows of `seq_len`.
+class Windows(Samples):
+    """A stream of tokens, cut into windows of `seq_len`. Its last `eval_fraction` is held out."""
 
-    The last `eval_fraction` of the tokens is held out. `fingerprint` is a hash of the whole stream.
-    """
+    def __init__(self, tokens: Tokens, *, seq_len: int, seed: int, eval_fraction: float) -> None:
+        if (size := len(tokens.ids)) < 2:
+            raise ValueError("--data gives fewer than two tokens: there is nothing to predict")
+        super().__init__(tokens, max(2, size - int(size * eval_fraction)), seq_len, seed)
+        # A last window of one token has no target, and is left out.
+        self.train_samples = (len(self._train) + seq_len - 2) // seq_len
+        self.eval_samples = (len(self._eval) + seq_len - 2) // seq_len
+
+    def _batch(self, tokens: np.ndarray, windows: Sequence[int]) -> Batch:
+        labels = self._windows(tokens, windows, fill=IGNORE_INDEX)
+        return torch.from_numpy(labels.clip(min=0)), torch.from_numpy(labels)
+
+
+class Corpus(Windows):
+    """The windows of documents, tokenised and joined. `fingerprint` is a hash of all tokens."""
 
     def __init__(
         self,
@@ -101,13 +116,4 @@ class Corpus(Samples):
         build = partial(token_stream, files, tokenizer, field)
         key = [tokenizer.fingerprint, min(tokenizer.vocab_size, tokenizer.embedding_rows), field]
         tokens = (cache or Cache()).tokens(build, files, key, largest=tokenizer.vocab_size - 1)
-        if (size := len(tokens.ids)) < 2:
-            raise ValueError("--data gives fewer than two tokens: there is nothing to predict")
-        super().__init__(tokens, max(2, size - int(size * eval_fraction)), seq_len, seed)
-        # A last window of one token has no target, and is left out.
-        self.train_samples = (len(self._train) + seq_len - 2) // seq_len
-        self.eval_samples = (len(self._eval) + seq_len - 2) // seq_len
-
-    def _batch(self, tokens: np.ndarray, windows: Sequence[int]) -> Batch:
-        labels = self._windows(tokens, windows, fill=IGNORE_INDEX)
-        return torch.from_numpy(labels.clip(min=0)), torch.from_numpy(labels)
+        super().__init__(tokens, seq_len=seq_len, seed=seed, eval_fraction=eval_fraction)

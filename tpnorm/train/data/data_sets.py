@@ -141,7 +141,7 @@ def _resolve(names: list[str], config: dict[str, Any], choice: Choice) -> list[l
                     raise ValueError(f"its card lists {pattern!r}, but no data matches") from None
     most_common = _format_of(matched)
     chosen = sorted(name for name in matched if _format_of([name]) == most_common)
-    _check_shards(names, {*chosen} - {*patterns})  # a card may pick some shards by name
+    check_shards(names, {*chosen} - {*patterns})  # a card may pick some shards by name
     return [chosen, sorted({*(matched if config or choice.split else names)} - {*chosen})]
 
 
@@ -152,7 +152,7 @@ def _format_of(names: Iterable[str]) -> str:
     return require("datasets.load", "data").infer_module_for_data_files_list(plain)[0]
 
 
-def _check_shards(names: Iterable[str], chosen: Iterable[str]) -> None:
+def check_shards(names: Iterable[str], chosen: Iterable[str]) -> None:
     """Refuse the part of a split that a stopped download leaves."""
     present = Counter(_SHARD.sub(r"\1*\2\3\4", name) for name in names)
     for shard in filter(None, map(_SHARD.fullmatch, chosen)):

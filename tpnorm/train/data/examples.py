@@ -189,6 +189,8 @@ class PackedExamples(Samples):
     A batch is `(input_ids, labels, position_ids)`. The positions restart with each example.
     """
 
+    is_packed = True
+
     def __init__(self, stream: ExampleStream, *, seed: int, eval_fraction: float, cache: Cache):
         tokenizer, template, seq_len = stream.tokenizer, stream.template, stream.seq_len
         key = [tokenizer.fingerprint, tokenizer.embedding_rows, stream.field, seq_len]

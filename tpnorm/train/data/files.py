@@ -6,7 +6,7 @@ import sysconfig
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tpnorm.train.data import data_sets, reader
+from tpnorm.train.data import data_sets, reader, token_files
 from tpnorm.train.data.data_sets import DESCRIPTION, Choice, Found
 from tpnorm.train.data.schemas import holds_examples
 
@@ -38,33 +38,72 @@ def find_files(paths: Sequence[Path] | None, choice: Choice, field: str) -> Foun
     """Return the files that `paths` name or hold, once each, or for None Python's own sources."""
     if paths is None:
         return sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")), []
-    flag, paths = "--eval-data" if choice.is_held_out else "--data", [Path(path) for path in paths]
-    if choice.split and paths and all(path.is_file() for path in paths):
+    sources, skipped = find_sources(paths, choice, field, may_overlap=True)
+    return [file for files in sources.values() for file in files], skipped
+
+
+def find_sources(
+    paths: Sequence[Path], choice: Choice, field: str, *, may_overlap: bool
+) -> tuple[dict[Path, list[Path]], list[Path]]:
+    """Return the files that each of `paths` adds to those before it, and the paths left out.
+
+    A path that adds none is refused. Unless `may_overlap`, so is one that repeats any file.
+    """
+    flag = "--eval-data" if choice.is_held_out else "--data"
+    paths = token_files.without_companions([Path(path) for path in paths])
+    if choice.split and paths and all(token_files.megatron_bin(p) or p.is_file() for p in paths):
         raise ValueError(f"the split {choice.split!r} needs a data set's folder or name in {flag}")
-    files: dict[str, Path] = {}
+    sources: dict[Path, list[Path]] = {}
+    owners: dict[str, Path] = {}  # the path that gave each file
     skipped: list[Path] = []
     for path in paths:
-        found, left_out = [path], list[Path]()
-        try:
-            if data_sets.is_hub_name(path):
-                found, left_out = data_sets.on_hub(str(path), choice)
-            elif path.is_dir():
-                found, left_out = _in_folder(path, choice, field)
-        except ValueError as error:
-            raise ValueError(f"{flag} {path}: {error}. Or name the files to read") from None
+        found, left_out = _files_of(path, choice, field, flag)
+        files: dict[str, Path] = {}
         for file in found:
-            if not file.exists():
-                raise ValueError(f"{flag} {file} does not exist")
-            if not file.is_file():
-                raise ValueError(f"{flag} {file} is a pipe or a device: save its text to a file")
             files.setdefault(os.path.realpath(file), file)
+        repeated = [name for name in files if name in owners]
+        if repeated and (len(repeated) == len(files) or not may_overlap):
+            advice = (
+                "" if choice.is_held_out else ". To see a source more often, use --data-weights"
+            )
+            raise ValueError(
+                f"{flag} names {files[repeated[0]]} twice, by {owners[repeated[0]]} and by {path}: "
+                f"name it once{advice}"
+            )
+        sources[path] = [file for name, file in files.items() if name not in owners]
+        owners |= {name: path for name in files if name not in owners}
         skipped += left_out
-    return list(files.values()), [p for p in skipped if os.path.realpath(p) not in files]
+    return sources, [path for path in skipped if os.path.realpath(path) not in owners]
+
+
+def _files_of(path: Path, choice: Choice, field: str, flag: str) -> Found:
+    """Return the files that one path of `flag` stands for."""
+    found, left_out = [path], list[Path]()
+    try:
+        if tokens := token_files.megatron_bin(path):
+            found = [tokens]
+        elif data_sets.is_hub_name(path):
+            found, left_out = data_sets.on_hub(str(path), choice)
+        elif path.is_dir():
+            found, left_out = _in_folder(path, choice, field)
+    except ValueError as error:
+        raise ValueError(f"{flag} {path}: {error}. Or name the files to read") from None
+    for file in found:
+        if not file.exists():
+            is_weight = re.fullmatch(r"[\d.]+", str(file))  # as in Megatron's --data-path
+            advice = ". Weights go in --data-weights" if is_weight else ""
+            raise ValueError(f"{flag} {file} does not exist{advice}")
+        if not file.is_file():
+            raise ValueError(f"{flag} {file} is a pipe or a device: save its text to a file")
+    return found, left_out
 
 
 def _in_folder(folder: Path, choice: Choice, field: str) -> Found:
-    """Return one split if the folder is a data set, and otherwise all its text."""
+    """Return one split if the folder is a data set or holds tokens, and otherwise all its text."""
     paths = list(_walk(folder, set()))
+    if tokens := token_files.in_folder(folder, paths, choice):
+        used = {*tokens, *(file.with_suffix(".idx") for file in tokens)}
+        return tokens, [path for path in paths if path not in used]
     content = [p for p in paths if not DESCRIPTION.fullmatch(p.name) and p.stem != "metadata"]
     text = [path for path in content if path.suffix.lower() in _TAKEN]
     data = [path for path in content if reader.suffix(path) in reader.DATA]

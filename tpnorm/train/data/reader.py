@@ -27,7 +27,10 @@ MAX_BLANK = 1 << 20  # characters; a longer blank end of a file is not trimmed
 codecs.register_error("tpnorm", lambda error: ("\ud800", cast(UnicodeDecodeError, error).end))
 _NOT_TEXT = re.compile("[\0\ud800]")
 _UNLIKE_TEXT = re.compile(r"[\0-\b\v\f\x0e-\x1f]|^[^ \n]*\Z")  # a control character, or no words
-_ADVICE = "If it is text, save it as UTF-8. Token ids must be records with input_ids"
+_ADVICE = (
+    "If it is text, save it as UTF-8. If it holds token ids, put Megatron's .idx file beside it, "
+    "or name their type with --data-dtype"
+)
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 # How files start that are not the text they stand for.
 _SIGNATURES = {
@@ -61,15 +64,20 @@ def _unpacked(file: Path) -> BinaryIO:
     return require("pyarrow", "data").input_stream(str(file), compression=compression)
 
 
+def check_start(file: Path, head: bytes) -> None:
+    """Refuse a file whose first bytes show that it is not the data that it stands for."""
+    for signature, problem in _SIGNATURES.items():
+        if re.match(signature, head.removeprefix(codecs.BOM_UTF8), re.DOTALL):
+            raise ValueError(f"{file} {problem}")
+
+
 @contextmanager
 def opened(file: Path) -> Iterator[TextIO]:
     """Open a file as text, unpacked and with LF line ends. Pass what is read to `checked`."""
     try:
         with _unpacked(file) as stream:
             head = stream.read(4096)
-        for signature, problem in _SIGNATURES.items():
-            if re.match(signature, head.removeprefix(codecs.BOM_UTF8), re.DOTALL):
-                raise ValueError(f"{file} {problem}")
+        check_start(file, head)
         encoding = json.detect_encoding(head)
         # An array of 16- or 32-bit token ids is valid UTF-16 or UTF-32 without a byte-order mark.
         if encoding.endswith(("-le", "-be")) and (
