@@ -23,6 +23,7 @@ ORDER = [
     "ops",
     "parallel",
     "graphs",
+    "context",
     "fused",
     "layers",
     "interleave",

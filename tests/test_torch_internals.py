@@ -65,6 +65,29 @@ def test_every_name_has_a_test():
 # Tensors
 
 
+def test_set_gradient_hook():
+    x = torch.ones(2, requires_grad=True)
+    x.register_hook(lambda grad: grad + 1)
+    for hook, want in [(lambda g: 3 * g, 6), (lambda g: 5 * g, 10), (None, 2)]:
+        internals.set_gradient_hook(x, "key", hook)
+        assert torch.autograd.grad(x.sum(), x)[0].tolist() == [want] * 2
+
+
+def test_sdpakernel():
+    dtype = torch.bfloat16 if DEVICE == "cuda" else torch.float32
+    q, k, v, dout = (randn(2, heads, 16, 64, dtype=dtype) for heads in (2, 1, 1, 2))
+    wide = [x.double().requires_grad_() for x in (q, k, v)]
+    scores = wide[0] @ wide[1].mT / 8
+    want = scores.softmax(-1) @ wide[2]
+    wanted = want, scores.logsumexp(-1), *torch.autograd.grad(want, wide, dout.double())
+
+    kernel = internals.SdpaKernel.chosen_for(q, k, v, causal=False)
+    out, lse = kernel.forward(q, k, v, False, 1 / 8)
+    got = out, lse, *kernel.backward(dout, q, k, v, out, lse, False, 1 / 8)
+    for ours, theirs in zip(got, wanted, strict=True):
+        assert (ours - theirs).norm() <= max(torch.finfo(dtype).eps, 1e-5) * theirs.norm()
+
+
 def test_version_of():
     x = torch.zeros(4)
     aliases, before = [x, x[:2], x.detach()], internals.version_of(x)

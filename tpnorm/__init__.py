@@ -2,6 +2,8 @@
 
 from tpnorm import testing
 from tpnorm.checkpointing.layers import checkpoint_layers
+from tpnorm.context.api import context_parallel
+from tpnorm.context.stripes import gather_context, scatter_context
 from tpnorm.fused.log_probs import linear_log_probs
 from tpnorm.fused.loss import linear_cross_entropy
 from tpnorm.graphs.step import graph_step
@@ -73,10 +75,12 @@ __all__ = [
     "clip_grad_norm_",
     "coalesce_grad_reduce",
     "compile_forward",
+    "context_parallel",
     "copy_to_group",
     "dropout_mask",
     "full_grads",
     "full_state_dict",
+    "gather_context",
     "gather_sequence",
     "geglu",
     "graph_step",
@@ -92,6 +96,7 @@ __all__ = [
     "reduce_scatter_sequence",
     "replicate",
     "rms_norm",
+    "scatter_context",
     "scatter_sequence",
     "shard_parameter",
     "swiglu",

@@ -7,6 +7,9 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor, nn
 
+from tpnorm.context.api import context_parallel
+from tpnorm.context.attention import StripeCore
+from tpnorm.context.replicas import Replicas
 from tpnorm.layers.base import ParallelModule, check_options
 from tpnorm.layers.linear import (
     ColumnParallelLinear,
@@ -27,7 +30,7 @@ from tpnorm.ops.rotary.api import split_heads
 from tpnorm.ops.rotary.frequencies import Rope, rope_frequencies
 from tpnorm.ops.token_layout import TokenLayout, check_window
 from tpnorm.parallel.collectives import collective
-from tpnorm.parallel.group import Group
+from tpnorm.parallel.group import Group, TPGroup
 from tpnorm.parallel.heads import Heads
 from tpnorm.parallel.layout import Packing
 from tpnorm.parallel.routes import Route, Share
@@ -124,6 +127,8 @@ class ParallelAttention(NoticesConversion, Sublayer, ParallelModule):
         scale: multiplies the scores; by default `head_dim ** -0.5`.
         sliding_window: how many tokens each one attends to, itself included. It needs `causal`. If
             a `token_layout` has a window too, the narrower one holds.
+        cp_group: the ranks that split each row's tokens too. x is then this rank's part of the
+            stripe that `scatter_context` gives, and masks and positions are still whole.
     """
 
     qkv: nn.Module
@@ -149,6 +154,7 @@ class ParallelAttention(NoticesConversion, Sublayer, ParallelModule):
         causal: bool = True,
         sliding_window: int | None = None,
         backend: Backend = None,
+        cp_group: TPGroup = None,
         **options: Unpack[LinearOptions],
     ) -> None:
         check_options(self, options, LinearOptions)
@@ -205,6 +211,18 @@ class ParallelAttention(NoticesConversion, Sublayer, ParallelModule):
             self.q_norm, self.k_norm = self._qk_norms(heads, of_norms)
         self.out = out  # last, so that the parameters are in the order in which they are used
         self._converted()
+        context_parallel(self, cp_group)
+
+    def attend_across(self, weights: Replicas, is_first: bool) -> None:
+        """For `context_parallel`: take the core that gathers its group's keys and values."""
+        self._check_core((_DotProductCore, StripeCore))
+        self.core = StripeCore(weights, is_first, self.backend)
+
+    def _check_core(self, known: type | tuple[type, ...]) -> None:
+        if not isinstance(self.core, known):
+            raise ValueError(
+                "with a cp_group, core cannot be replaced: another would see only this rank's keys"
+            )
 
     def _projections(
         self, heads: Heads, qkv_bias: bool, out_bias: bool, **options: Any
@@ -325,6 +343,8 @@ class ParallelAttention(NoticesConversion, Sublayer, ParallelModule):
 
     def inner(self, features: Tensor, layout: TokenLayout | None) -> Tensor:
         """Attend, from the output of `qkv` to the input of `out`."""
+        if self._sharding.cp.size > 1:
+            self._check_core(StripeCore)
         packed = self._packed_heads(features)
         ndim = packed.dim()
         q, k, v = self._heads(packed if ndim == 3 else packed[:, None], layout)

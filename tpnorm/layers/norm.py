@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
+from tpnorm.context.stripes import rows_in_mask
 from tpnorm.fused.activation import Activation, recompute_norm
 from tpnorm.fused.dtensor_norm import keeping_operands, norm_of_dtensor
 from tpnorm.fused.fp8.norm import norm_to_fp8
@@ -267,15 +268,24 @@ class _ResidualNorm(_Norm):
     def _place_mask(self, x: Tensor, row_offset: int | None) -> tuple[NormOptions, SeedSource]:
         """Return the options and the seed that give this rank's rows the mask of one process."""
         group, options = self._group, self._options(row_offset)
-        if group.size == 1 or not (options.dropout_p or options.dropout1_p):
+        if not (options.dropout_p or options.dropout1_p):
             return options, None
-        if not self.sequence_parallel:
-            return options, functools.partial(first_ranks_seed, x, group)
-        if row_offset is not None:
-            return options, None
-        guard_forward(self)
-        check_equal_shards("x, under dropout without row_offset,", x, group)
-        return self._options(group.rank * (x.numel() // self.hidden_size)), None
+        seed: SeedSource = None
+        if group.size > 1 and not self.sequence_parallel:
+            seed = functools.partial(first_ranks_seed, x, group)
+        elif group.size > 1 and row_offset is None:
+            guard_forward(self)
+            check_equal_shards("x, under dropout without row_offset,", x, group)
+            options = self._options(group.rank * (x.numel() // self.hidden_size))
+        return self._in_whole_row(options, x), seed
+
+    def _in_whole_row(self, options: NormOptions, x: Tensor) -> NormOptions:
+        """With a `cp_group`, move the rows of `x` from their stripe's mask to the whole row's."""
+        cp = self._sharding.cp
+        if cp.size == 1:
+            return options
+        offset, gap = rows_in_mask(x, self.seq_dim, options.row_offset, options.row_gap, cp)
+        return options._replace(row_offset=offset, row_gap=gap)
 
     def _with_parameters(self, given: NormInputs) -> NormInputs:
         """Add this norm's parameters to the caller's tensors.
@@ -354,6 +364,7 @@ class AddNorm(_ResidualNorm):
             options, seed = self._place_mask(x, row_offset=None)
         else:
             options, seed = self._options(rows.offset)._replace(row_gap=rows.gap), rows.seed
+            options = self._in_whole_row(options, x)
         if linear is not None and (dtype := autocast_dtype(x)):
             options = options._replace(out_dtype=dtype)
 

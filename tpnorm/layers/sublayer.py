@@ -5,6 +5,7 @@ from typing import Any, TypedDict, Unpack
 import torch
 from torch import Tensor, nn
 
+from tpnorm.context.layout import StripeLayout
 from tpnorm.fused.activation import Activation, as_activation, call_with
 from tpnorm.layers.base import ParallelModule, is_plain
 from tpnorm.layers.linear import ColumnParallelLinear, RowParallelLinear
@@ -139,10 +140,15 @@ def layout_for(
 ) -> TokenLayout | None:
     """Return the layout for a call of `sublayer` on this rank's tokens `x`, if it needs one.
 
-    That is `token_layout` once it is seen to fit, or else one made from the other arguments.
+    That is `token_layout` once it is seen to fit, or else one made from the other arguments. With
+    a `cp_group`, those describe whole rows, and the result is the layout of this rank's stripe.
     """
     described = length is not None or any([value is not None for value in tokens.values()])
     needs_none = token_layout is None and not described and sublayer.sliding_window is None
+    cp = sublayer._sharding.cp if isinstance(sublayer, ParallelModule) else None
+    if cp is not None and (cp.size == 1 or isinstance(token_layout, StripeLayout)):
+        cp = None
+    needs_none = needs_none and cp is None
     if needs_none and getattr(x, "ndim", None) == 3:
         return None
     placed = sublayer if isinstance(sublayer, ParallelModule) else _column_in(sublayer)
@@ -150,6 +156,7 @@ def layout_for(
     if needs_none:
         return None
     whole = shape[seq_dim] * (placed._group.size if placed.sequence_parallel else 1)
+    whole *= 1 if cp is None else cp.size
     batch = shape[1 - seq_dim] if len(shape) == 3 else 1
 
     layout = token_layout
@@ -177,7 +184,8 @@ def layout_for(
         raise ValueError(f"token_layout is on {layout.device}, but the input is on {x.device}")
     if layout.length > whole:
         raise ValueError(f"length is {layout.length}, but the whole sequence has {whole} tokens")
-    return layout.with_window(sublayer.sliding_window, x.device)
+    layout = layout.with_window(sublayer.sliding_window, x.device)
+    return layout if cp is None else StripeLayout(layout, cp, x.device)
 
 
 def check_sequences(x: Tensor, seq_dim: int) -> torch.Size:

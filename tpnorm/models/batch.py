@@ -6,11 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tpnorm.context.layout import StripeLayout
+from tpnorm.context.stripes import own_stripe
 from tpnorm.fused.loss import IGNORE_INDEX
 from tpnorm.layers.sublayer import TokenOptions
 from tpnorm.ops import checks
 from tpnorm.ops.token_layout import TokenLayout, check_boundaries, check_tokens
 from tpnorm.parallel.collectives import pad_end
+from tpnorm.parallel.group import Group
 from tpnorm.torch_internals import assert_on_device
 
 # A function of the last norm's output for this rank's tokens, the head's weight, and the targets.
@@ -29,6 +32,7 @@ class Batch:
         windows: each layer's sliding window.
         multiple: what the length is padded to a multiple of.
         seq_dim: where `input_ids` and `targets` get their sequence.
+        cp: the ranks that split the rows. The ids, targets and layouts are this rank's stripe's.
 
     Attributes:
         length: that of the rows before padding.
@@ -49,9 +53,13 @@ class Batch:
         windows: Sequence[int | None],
         multiple: int,
         seq_dim: int,
+        cp: Group,
     ) -> None:
+        multiple *= cp.size
+
         def arranged(values: Tensor, fill: int) -> Tensor:
             values = pad_end(values, 1, multiple, fill)
+            values = values if cp.size == 1 else own_stripe(values, cp, 1)
             return values if seq_dim else values.t().contiguous()
 
         self.length, self.divisor = input_ids.shape[1], _divisor(num_items_in_batch)
@@ -63,6 +71,10 @@ class Batch:
         self.layouts = _layouts(input_ids, uses_padding, tokens, windows, multiple)
         if targets is not None and self.layouts and self.layouts[0] is not None:
             targets = _within_documents(targets, self.layouts[0], skips_padding=not for_loss)
+        if cp.size > 1:
+            self.layouts = _of_stripe(self.layouts, input_ids, cp)
+            if targets is not None and self.divisor is None:  # the mean is over the whole rows
+                self.divisor = (targets != IGNORE_INDEX).sum().clamp(min=1)
         self.input_ids = arranged(input_ids, 0)
         self.targets = None if targets is None else arranged(targets, IGNORE_INDEX)
 
@@ -110,6 +122,18 @@ def _within_documents(targets: Tensor, layout: TokenLayout, skips_padding: bool)
         both_real = real[:, : length - 1] & real[:, 1:length]
         targets = targets.masked_fill(F.pad(~both_real, (0, 1)), IGNORE_INDEX)
     return targets
+
+
+def _of_stripe(
+    layouts: list[TokenLayout | None], input_ids: Tensor, cp: Group
+) -> list[TokenLayout | None]:
+    """Return each layout as this rank of `cp` sees it. Layers that shared one still do."""
+    (batch, length), device = input_ids.shape, input_ids.device
+    stripes = {
+        layout: StripeLayout(layout or TokenLayout(batch, length, device=device), cp, device)
+        for layout in dict.fromkeys(layouts)
+    }
+    return [stripes[layout] for layout in layouts]
 
 
 def _layouts(

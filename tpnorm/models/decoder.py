@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from tpnorm.context.api import context_parallel
+from tpnorm.context.stripes import gather_context, sum_over_stripes
 from tpnorm.fused.head import HeadOptions
 from tpnorm.fused.log_probs import check_temperature, log_probs_of_head
 from tpnorm.fused.loss import IGNORE_INDEX, loss_of_head
@@ -55,7 +57,7 @@ class Decoder(ParallelModule):
 
     `main_grad`, `overlap` and `fp8` go to the layers' linear projections, `fp8_gate_up` to the
     MLPs, and `backend` to every kernel. With `interleave`, two halves of the batch take turns, as
-    in `Interleaved`.
+    in `Interleaved`. The ranks of `cp_group` split each row too, and also all pass the same batch.
 
     `forward` is `prepare`, `embed`, `run_layers` and `read_out`, each of which can be called alone.
     """
@@ -65,6 +67,7 @@ class Decoder(ParallelModule):
         config: LlamaConfig,
         *,
         tp_group: TPGroup = None,
+        cp_group: TPGroup = None,
         sequence_parallel: bool = True,
         seq_dim: int = 0,
         main_grad: bool = False,
@@ -102,6 +105,7 @@ class Decoder(ParallelModule):
                 layer.schedule = self._schedule  # type: ignore[assignment]
         self.norm = add_norm(config, True, options)
         self.head = None if config.tie_word_embeddings else Head(*table, init_std=std, **placement)
+        context_parallel(self, cp_group)
 
     def use_main_grad_for_vocabulary(self) -> None:
         """Add the embedding's and the head's gradients into `weight.main_grad` as well.
@@ -144,9 +148,10 @@ class Decoder(ParallelModule):
         """Return the batch, and the checks of its values, which wait for the GPU to finish."""
         check_ids(input_ids, labels, self._device())
         guard_forward(self)
-        check_replicated("input_ids", input_ids, self._group)
-        if labels is not None:
-            check_replicated("labels", labels, self._group)
+        for group in (self._group, self._sharding.cp):
+            check_replicated("input_ids", input_ids, group)
+            if labels is not None:
+                check_replicated("labels", labels, group)
         if self.head is None and isinstance(self.embedding, FSDPModule):
             raise ValueError("with tie_word_embeddings, leave the embedding to the root FSDP2 unit")
         batch = Batch(
@@ -158,6 +163,7 @@ class Decoder(ParallelModule):
             windows=self._windows,
             multiple=self._group.size if self.sequence_parallel else 1,
             seq_dim=self.seq_dim,
+            cp=self._sharding.cp,
         )
         id_checks = []
         if is_plain(self.embedding, VocabParallelEmbedding):  # any other checks its own input
@@ -229,8 +235,10 @@ class Decoder(ParallelModule):
 
         result = head(y, self.embedding.weight) if self.head is None else self.head(y, head)
         if batch.targets is None or batch.read_out is not None:
+            result = gather_context(result, self._sharding.cp, seq_dim=self.seq_dim)
             logits = result if self.seq_dim else result.transpose(0, 1)
             return LlamaOutput(None, logits[:, : batch.length].contiguous())
+        result = sum_over_stripes(result, self._sharding.cp)
         return LlamaOutput(result if batch.divisor is None else result / batch.divisor, None)
 
     def _whole_logits(self, y: Tensor, weight: Tensor) -> Tensor:

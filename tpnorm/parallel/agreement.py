@@ -51,10 +51,12 @@ class Peers:
 
     @classmethod
     def of(cls, model: nn.Module, device: torch.device | None = None) -> "Peers":
-        """The model's tensor-parallel group, and the mesh that FSDP2 has spread it over."""
+        """The model's `tp_group` and `cp_group`, and the mesh that FSDP2 has spread it over."""
         groups, parts = [], list(entries(model))
         for entry in parts:
             groups.append(entry.group.process_group)
+            if entry.sharding is not None:
+                groups.append(entry.sharding.cp.process_group)
             if isinstance(entry.tensor, DTensor):
                 groups += entry.tensor.device_mesh.get_all_groups()
         return cls(list(dict.fromkeys(groups)), device or parts[0].tensor.device)

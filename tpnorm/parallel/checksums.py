@@ -98,7 +98,7 @@ def refuse(names: Sequence[str], guilty: Tensor, problem: str) -> None:
         raise ValueError(f"{found[0]}{others} {problem}")
 
 
-def judge_inputs(names: Sequence[str], checksums: Tensor) -> None:
+def judge_inputs(names: Sequence[str], checksums: Tensor, group: str = "tp_group") -> None:
     """Refuse whole inputs that differ: integers at all, and floats beyond rounding."""
     if checksums.is_floating_point():
         guilty = differing(checksums, LOOSE_TOLERANCE)
@@ -107,7 +107,7 @@ def judge_inputs(names: Sequence[str], checksums: Tensor) -> None:
     refuse(
         names,
         guilty,
-        "must be the same on every rank of tp_group, but differs. The ranks of a group work on one "
+        f"must be the same on every rank of {group}, but differs. The ranks of a group work on one "
         "batch: give a data loader, a sampler or a seed the data-parallel rank, not the global one",
     )
 

@@ -10,20 +10,24 @@ from torch.distributed.tensor import DTensor
 
 
 class Group:
-    """A tensor-parallel group. Copies of a module share it."""
+    """A group of ranks, which messages call by its `argument`. Copies of a module share it."""
 
-    def __init__(self, tp_group: ProcessGroup | DeviceMesh | None) -> None:
+    def __init__(
+        self, tp_group: ProcessGroup | DeviceMesh | None, argument: str = "tp_group"
+    ) -> None:
+        self.argument = argument
         self.mesh: DeviceMesh | None = None
         if isinstance(tp_group, DeviceMesh):
             if tp_group.ndim != 1:
                 raise ValueError(
-                    f"tp_group must be a 1-D mesh such as mesh['tp'], got a {tp_group.ndim}-D one"
+                    f"{argument} must be a 1-D mesh such as mesh['{argument[:2]}'], "
+                    f"got a {tp_group.ndim}-D one"
                 )
             self.mesh, tp_group = tp_group, tp_group.get_group()
         elif tp_group is not None and not isinstance(tp_group, ProcessGroup):
             raise TypeError(
-                "tp_group must be None, or a ProcessGroup or 1-D DeviceMesh that this rank is in, "
-                f"got {type(tp_group).__name__}"
+                f"{argument} must be None, or a ProcessGroup or 1-D DeviceMesh that this rank is "
+                f"in, got {type(tp_group).__name__}"
             )
         self.process_group: Any = tp_group
         self.size: int = 1 if tp_group is None else tp_group.size()
@@ -43,8 +47,8 @@ class Group:
 TPGroup = ProcessGroup | DeviceMesh | Group | None
 
 
-def as_group(tp_group: TPGroup) -> Group:
-    return tp_group if isinstance(tp_group, Group) else Group(tp_group)
+def as_group(tp_group: TPGroup, argument: str = "tp_group") -> Group:
+    return tp_group if isinstance(tp_group, Group) else Group(tp_group, argument)
 
 
 def spans(tensor: Tensor, group: Group) -> bool:

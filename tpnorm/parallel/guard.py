@@ -14,6 +14,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -145,6 +146,10 @@ def unseen() -> Iterator[None]:
         yield
 
 
+def _judge_of_inputs(group: Group) -> Judge:
+    return partial(checksums.judge_inputs, group=group.argument)
+
+
 def check_equal_shards(
     name: str, x: Tensor, group: Group, *, values: bool = False, detail: str = ""
 ) -> None:
@@ -163,7 +168,7 @@ def check_equal_shards(
     if is_due(count, interval) and watch.can_note(x):
         with unseen():
             if values:
-                watch.note(checksums.judge_inputs, {name: checksums.of_input(x)})
+                watch.note(_judge_of_inputs(group), {name: checksums.of_input(x)})
             watch.shapes[name] = f"{tuple(x.shape)} {x.dtype}{detail}"
             watch.exchange(group, x)
 
@@ -181,7 +186,7 @@ def note_replicated(name: str, x: Tensor, group: Group) -> None:
     watch.calls[name] += 1
     if is_due(watch.calls[name]) and watch.can_note(x):
         with unseen():
-            watch.note(checksums.judge_inputs, {name: checksums.of_input(x)}, key=name)
+            watch.note(_judge_of_inputs(group), {name: checksums.of_input(x)}, key=name)
 
 
 @torch.library.custom_op("tpnorm::checked_ids", mutates_args=())

@@ -70,6 +70,7 @@ class Sharding:
 
     def __init__(self, group: Group, owner: str = "", *, is_layer: bool = True) -> None:
         self.group = group
+        self.cp = Group(None)  # the ranks that split each row, as `context_parallel` sets it
         self.owner = owner  # the name of the module's class, for messages
         self.is_layer = is_layer  # one of tpnorm's, which can compute with float32 copies
         self.layouts: dict[str, Layout] = {}

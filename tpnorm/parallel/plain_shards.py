@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from tpnorm.parallel.group import Group
+from tpnorm.parallel.group import Group, spans
 from tpnorm.parallel.layout import Sharding, sharding_of
 from tpnorm.torch_internals import (
     buffer_slots,
@@ -138,8 +138,14 @@ def through_ddp(model: Any) -> Callable[..., Any]:
 
 
 def guard_fsdp(module: nn.Module, sharding: Sharding) -> None:
-    """Refuse an FSDP2 that has cut plain shards over their own group. It checks a mesh itself."""
-    if sharding.group.size == 1 or sharding.group.mesh is not None:
+    """Refuse an FSDP2 that leaves out `cp_group`, or has cut plain shards over their own group."""
+    for parameter in parameter_slots(module).values() if sharding.cp.size > 1 else ():
+        if isinstance(parameter, DTensor) and not spans(parameter, sharding.cp):
+            raise ValueError(
+                "FSDP2's mesh leaves out the ranks of cp_group, so it would not sum their "
+                "gradients: build the model again, and shard it over mesh['cp'] or mesh['dp', 'cp']"
+            )
+    if sharding.group.size == 1 or sharding.group.mesh is not None:  # FSDP2 checks a mesh itself
         return
     for name in sharding.sharded:
         if isinstance(shard := parameter_slots(module).get(name), DTensor):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +27,19 @@ def version_of(tensor: Tensor) -> int:
     """
     local = getattr(tensor, "_local_tensor", None)
     return tensor._version if local is None else tensor._version + local._version
+
+
+def set_gradient_hook(leaf: Tensor, key: str, hook: Callable[[Any], Any] | None) -> None:
+    """Do what `leaf.register_hook` does, but replace or remove the hook that has this `key`.
+
+    It also revives the tensor's hooks, which `Module.to` leaves listed but dead on a DTensor.
+    """
+    hooks: Any = leaf._backward_hooks or OrderedDict()
+    if hook is None:
+        hooks.pop(key, None)
+    else:
+        hooks[key] = hook
+    leaf._backward_hooks = hooks
 
 
 def base_of(tensor: Tensor) -> Tensor | None:
