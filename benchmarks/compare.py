@@ -57,7 +57,7 @@ def time_case(case: Case, rows: Sequence[Row], rounds: int) -> None:
                 least_ms = case.least_bytes / bandwidth_ceiling() * 1e3
                 row.result["ceiling_tb_per_second"] = bandwidth_ceiling() / 1e12
                 row.result["of_ceiling"] = least_ms / row.result["wall_ms"]
-            elif not case.is_kernel:
+            elif case.tokens and not case.is_kernel:
                 row.result["tokens_per_second"] = case.tokens / row.result["wall_ms"] * 1e3
         # The profiler comes last: once it has run in a process, every launch costs more.
         if ON_GPU and not (case.is_kernel or case.is_long):

@@ -136,13 +136,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--epochs", _ranged(float, 1e-9, 10**6), None, "stop after so many passes, not at --steps")
     add("--batch-size", sequences, 8, "sequences a step, over all replicas")
     add("--micro-batch-size", count, None, "sequences a replica runs at once (its whole share)")
+    add("--optimizer", str, "adamw", "for the layers' matrices", choices=["adamw", "muon"])
     add("--lr", amount, None, "peak rate (small: 2e-3; others: 3e-4; tuning: 2e-5; LoRA: 2e-4)")
     add("--warmup-steps", natural, 10, "the step at which the rate reaches --lr")
     add("--decay-start", count, None, "the step up to which the rate is stable (--warmup-steps)")
     add("--decay-steps", count, None, "the step at which the rate reaches --min-lr (no decay)")
     add("--decay-shape", str, None, "of the decay (cosine)", choices=list(DECAY_SHAPES))
     add("--min-lr", amount, None, "the rate after the decay (a tenth of --lr)")
-    add("--weight-decay", amount, 0.0, "AdamW's, on matrices")
+    add("--weight-decay", amount, 0.0, "decoupled, on matrices")
     add("--adam-betas", share, [0.9, 0.95], "AdamW's, each below 1", nargs=2)
     add("--z-loss", amount, 0.0, "train on this times logsumexp(logits) squared too")
     add("--max-grad-norm", amount, 1.0, "clip gradients to this norm; 0 does not clip")
@@ -286,6 +287,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     has_no_base = args.model in PRESETS or args.random_weights
     if args.lora_rank and args.export and not args.export_merged and has_no_base:
         parser.error("an adapter is of no use without its random base: add --export-merged")
+    if args.optimizer == "muon" and args.lora_rank is not None:
+        parser.error("--optimizer muon trains the layers' matrices, which LoRA freezes: use adamw")
     if args.interleave and args.compile:
         parser.error("--interleave does not work with --compile, which orders collectives itself")
     return args

@@ -164,7 +164,8 @@ class Trainer:
             stop = "--steps is" if self.args.epochs is None else "--epochs ends at step"
             raise RunError(f"{stop} {self.args.steps}, but the run is at step {progress.step}")
         for state in self.optimizer.state.values():
-            state["step"].fill_(progress.updates)
+            if "step" in state:  # Muon counts none for its matrices
+                state["step"].fill_(progress.updates)
         return progress
 
     def run(self) -> bool:

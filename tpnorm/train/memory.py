@@ -24,6 +24,7 @@ from tpnorm.host_memory import (
     host_memory_of_a_rank,
     whole_host_memory,
 )
+from tpnorm.optim.rounds import ROUND_ELEMENTS
 from tpnorm.parallel import guard
 from tpnorm.parallel.state import local_shards
 from tpnorm.train.world import RankError, all_ranks, ranks_per_node
@@ -31,6 +32,7 @@ from tpnorm.train.world import RankError, all_ranks, ranks_per_node
 _USABLE_SHARE = 0.85  # the rest is for CUDA, NCCL, the allocator's gaps and the estimate's error
 _CONTEXT_SHARE = 0.05  # at most this much of an idle GPU is taken by CUDA and NCCL
 _LOGITS_AT_ONCE = 2**28  # the most that the chunked loss holds
+_MUON_BYTES_IN_ROUND = 12  # for each element: six 16-bit copies, of it or of its Gram matrix
 # torch's CPU allocator, CUDA, cuBLAS and NCCL have no exception class for it, and say it in words.
 _OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|can't allocate memory|ALLOC_FAILED")
 
@@ -49,7 +51,7 @@ class Speedups(NamedTuple):
 class _Bytes(NamedTuple):
     """Estimates of one rank's memory."""
 
-    state: float  # its weights, and the gradients and AdamW moments of those that train
+    state: float  # its weights, and the gradients and the moments of those that train
     working_copy: float
     saved: float  # the activations that a micro-batch keeps for backward
     recomputed: float  # with checkpointing, the activations of the one layer that is running
@@ -93,6 +95,12 @@ def _estimate(model: Llama, args: Namespace, replicas: int, sequences: int) -> _
         temporary += 2 * (2 * itemsize + 4) * weights / layers
     trained = sum(math.prod(shard.whole_shape) for shard in shards if shard.tensor.requires_grad)
     per_weight = 16 if trains_all else itemsize + 16 * trained / weights
+    if args.optimizer == "muon":  # one moment in place of two, but room for a round of its update
+        in_layers = [s.whole_shape for s in shards if s.name.startswith("layers.")]
+        matrices = sum(math.prod(shape) for shape in in_layers if len(shape) > 1) / args.tp
+        per_weight -= 4 * matrices / weights
+        in_round = max(min(ROUND_ELEMENTS, matrices / replicas), hidden * ffn)
+        temporary = max(temporary, _MUON_BYTES_IN_ROUND * in_round)
     return _Bytes(
         state=per_weight * weights / replicas,
         working_copy=(itemsize + (4 if replicas > 1 else 0)) * weights,
@@ -144,7 +152,7 @@ def _advice(model: Llama, args: Namespace, replicas: int, sequences: int, memory
 def _check_fit(model: Llama, args: Namespace, replicas: int, sequences: int, memory: float) -> None:
     """Refuse a run that cannot fit. A run that only may not fit is left to try."""
     size = _estimate(model, args, replicas, sequences)
-    what, needed = "the model, with its gradients and AdamW's state,", size.state
+    what, needed = "the model, with its gradients and the optimizer's state,", size.state
     if needed <= memory:
         # The gradients, up to a quarter of the state, come only as the activations go.
         what, needed = "a micro-batch", 0.75 * size.state + size.saved + size.recomputed

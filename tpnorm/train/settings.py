@@ -18,6 +18,7 @@ _FLAGS = (
     "batch_size",
     "seed",
     "dropout",
+    "optimizer",
     "lr",
     "warmup_steps",
     "decay_start",
@@ -40,7 +41,7 @@ _ABSENT_FLAGS: dict[str, Any] = {
     "eval_data": None,
 }  # what a manifest without these means
 _ABSENT_FLAGS |= dict.fromkeys(("decay_start", "decay_shape", "data_weights", "lora_from"))
-_ABSENT_FLAGS |= {"adam_betas": [0.9, 0.95], "z_loss": 0.0}
+_ABSENT_FLAGS |= {"optimizer": "adamw", "adam_betas": [0.9, 0.95], "z_loss": 0.0}
 _DECAY_FLAGS = ("decay_start", "decay_steps", "decay_shape", "min_lr")
 
 

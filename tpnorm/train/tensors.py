@@ -124,15 +124,15 @@ class _Reader(dcp.FileSystemReader):
 def shards_to_store(
     model: nn.Module, optimizer: torch.optim.Optimizer, with_frozen_weights: bool
 ) -> dict[str, Tensor]:
-    """Return this rank's part of the weights and their AdamW moments, by their stored names."""
+    """Return this rank's part of the weights and the optimizer's moments, by stored name."""
     shards: dict[str, Tensor] = {}
     for name, weight, whole_shape, offsets in local_shards(model):
         if weight.requires_grad or with_frozen_weights:
             shards[f"model.{name}"] = _Shard.of(weight, whole_shape, offsets)
         if weight.requires_grad:
-            for moment in ("exp_avg", "exp_avg_sq"):
-                tensor = optimizer.state[weight][moment]
-                shards[f"optimizer.{name}.{moment}"] = _Shard.of(tensor, whole_shape, offsets)
+            for moment, tensor in optimizer.state[weight].items():
+                if moment != "step":
+                    shards[f"optimizer.{name}.{moment}"] = _Shard.of(tensor, whole_shape, offsets)
     return shards
 
 
