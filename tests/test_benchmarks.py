@@ -84,6 +84,8 @@ def test_an_op_with_a_wrong_gradient_is_refused():
     ("name", "case"),
     [
         ("modulation", "4-samples"),
+        ("muon", "*"),
+        ("muon_quality", "*"),
         ("post_training", "*"),
         ("trainer", "*"),
         ("wire", "360*"),
