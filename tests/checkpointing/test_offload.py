@@ -177,9 +177,7 @@ def test_a_layer_that_changes_its_input_is_refused():
 def test_all_buffers_count_against_the_host_and_outgrown_ones_do_not(monkeypatch):
     monkeypatch.setattr(host_memory, "whole_host_memory", lambda: 1000)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    monkeypatch.setattr(
-        offload, "HostBuffer", lambda size, _: mock.Mock(size=size, in_graph=False)
-    )
+    monkeypatch.setattr(offload, "HostBuffer", lambda size, _: mock.Mock(size=size, in_graph=False))
     offloader = offload.Offloader(layers=2)
     for size in (300, 400, 100):
         for buffer in [offloader.take(size, None) for _ in range(2)]:

@@ -69,6 +69,7 @@ class Blend(Samples):
 
     def __init__(self, sources: dict[str, Samples], weights: Sequence[Fraction]) -> None:
         self.names, self.sources, self.weights = list(sources), list(sources.values()), weights
+        self.seq_len = self.sources[0].seq_len
         self.train_samples = sum(source.train_samples for source in self.sources)
         self.eval_samples = sum(source.eval_samples for source in self.sources)
         self.is_packed = any(source.is_packed for source in self.sources)
