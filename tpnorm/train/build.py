@@ -5,10 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from tpnorm.checkpointing.layers import checkpoint_layers
+from tpnorm.context.api import context_parallel
 from tpnorm.hf.llama import Llama
 from tpnorm.models.adapters import add_lora
 from tpnorm.models.config import LlamaConfig
@@ -33,7 +35,9 @@ def _on_meta(config: LlamaConfig, args: Namespace, **options: Any) -> Llama:
     return Llama(config, device="meta", **options)
 
 
-def build_model(config: LlamaConfig, args: Namespace, mesh: DeviceMesh) -> Llama:
+def build_model(
+    config: LlamaConfig, args: Namespace, mesh: DeviceMesh, cp_group: ProcessGroup | None
+) -> Llama:
     """Return a model on the meta device, sharded over the mesh's "tp" and "dp" axes.
 
     Weights that train are float32, and frozen ones have the dtype of the matmuls.
@@ -46,7 +50,7 @@ def build_model(config: LlamaConfig, args: Namespace, mesh: DeviceMesh) -> Llama
         check_fp8_device(torch.device(args.device))
     try:
         frozen = None if args.lora_rank is None else getattr(torch, args.dtype)
-        model = _on_meta(config, args, tp_group=group, dtype=frozen)
+        model = _on_meta(config, args, tp_group=group, cp_group=cp_group, dtype=frozen)
     except ValueError as error:
         raise ValueError(f"--model {args.model} with --tp {args.tp}: {error}") from error
     if args.lora_rank is not None:
@@ -59,9 +63,12 @@ def build_model(config: LlamaConfig, args: Namespace, mesh: DeviceMesh) -> Llama
     return model
 
 
-def build_working_model(config: LlamaConfig, args: Namespace, mesh: DeviceMesh) -> Llama:
+def build_working_model(
+    config: LlamaConfig, args: Namespace, mesh: DeviceMesh, cp_group: ProcessGroup | None
+) -> Llama:
     """Return the working copy's model on the meta device, sharded over "tp" alone."""
     model = _on_meta(config, args, tp_group=mesh.get_group("tp"), main_grad=not args.compile)
     model.use_main_grad_for_vocabulary()
+    context_parallel(model, cp_group, reduce_grad=False)  # `WorkingCopy` does that, once a step
     _prepare_layers(model, args)
     return model

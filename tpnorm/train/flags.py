@@ -150,7 +150,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--seed", _ranged(int, 0, 2**63 - 1), 0, "for weights, data order and masks")
 
     group = parser.add_argument_group("execution")
-    add("--tp", count, None, "tensor-parallel size; other ranks are data-parallel (all ranks)")
+    add("--tp", count, None, "tensor-parallel size; other ranks are data-parallel (ranks / --cp)")
+    add("--cp", count, 1, "context-parallel size: how many such groups split each sequence")
     add("--device", str, None, "(cuda if there is a GPU)", choices=["cuda", "cpu"])
     add("--dtype", str, None, "to compute in (bfloat16 on GPUs)", choices=["bfloat16", "float32"])
     switch("--fp8", "run the layers' matmuls in FP8")
@@ -180,7 +181,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _fill_defaults(args: argparse.Namespace, ranks: int) -> None:
-    args.tp = args.tp or ranks
+    args.tp = args.tp or max(ranks // args.cp, 1)
     if args.out is None and args.export is not None:
         args.out = args.export / _STATE_IN_EXPORT
     args.dtype = args.dtype or ("bfloat16" if args.device == "cuda" else "float32")
@@ -250,11 +251,13 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     except ValueError as error:
         parser.error(str(error))
     _fill_defaults(args, ranks)
-    if ranks % args.tp:
-        parser.error(f"--tp {args.tp} does not divide the {ranks} ranks: see --nproc-per-node")
-    if args.batch_size % (ranks // args.tp):
+    replicas, left_over = divmod(ranks, args.tp * args.cp)
+    if left_over:
+        sizes = f"--tp {args.tp}" + f" times --cp {args.cp}" * (args.cp > 1)
+        parser.error(f"{sizes} does not divide the {ranks} ranks: see --nproc-per-node")
+    if args.batch_size % replicas:
         parser.error(
-            f"--batch-size {args.batch_size} is not divisible by the {ranks // args.tp} "
+            f"--batch-size {args.batch_size} is not divisible by the {replicas} "
             "data-parallel replicas"
         )
     if args.batch_size * args.seq_len > MAX_TOKENS_A_STEP:

@@ -45,7 +45,7 @@ _ReadBatch = Callable[[int, int], Batch]  # from a first sample and a number of 
 
 
 class Trainer:
-    """One run, on a mesh of data-parallel replicas that are each a tensor-parallel group."""
+    """One run, on data-parallel replicas that are each `--cp` tensor-parallel groups."""
 
     def __init__(self, args: Namespace, device: torch.device) -> None:
         """Do everything that can refuse the arguments, and only then fill the weights."""
@@ -54,13 +54,21 @@ class Trainer:
         self.stop = StopRequest()
         self.ranks = all_ranks(device)
 
-        self.dp_size = dist.get_world_size() // args.tp
-        mesh = init_device_mesh(device.type, (self.dp_size, args.tp), mesh_dim_names=("dp", "tp"))
-        self.dp_group = mesh.get_group("dp")
+        # For the weights, which `mesh` splits, context-parallel ranks are data-parallel too.
+        self.dp_size = dist.get_world_size() // (args.tp * args.cp)
+        shape = (self.dp_size * args.cp, args.tp)
+        mesh = of_batch = init_device_mesh(device.type, shape, mesh_dim_names=("dp", "tp"))
+        cp_group = None
+        if args.cp > 1:
+            axes = (self.dp_size, args.cp, args.tp)
+            of_batch = init_device_mesh(device.type, axes, mesh_dim_names=("dp", "cp", "tp"))
+            cp_group = of_batch.get_group("cp")
+        self.dp_group = of_batch.get_group("dp")
         self.tp_group = mesh.get_group("tp")
-        self.dp_rank = mesh.get_local_rank("dp")
+        self.dp_rank = of_batch.get_local_rank("dp")
         self.replica_batch_size = args.batch_size // self.dp_size
         self.groups = [*self.ranks.groups, *mesh.get_all_groups()]
+        self.groups += [] if cp_group is None else [self.dp_group, cp_group]
         lift_time_limit(self.groups)
         self.device_count = count_devices(device)
 
@@ -75,7 +83,7 @@ class Trainer:
             self.source = Source(args)
             if self.source.folder is not None and args.data is None and not saved:
                 raise ValueError(f"--model {args.model} is pretrained: name its --data")
-            self.model = build_model(self.source.config, args, mesh)
+            self.model = build_model(self.source.config, args, mesh, cp_group)
         self.speedups = choose_speedups(self.model, args, device, self.device_count)
         with self.ranks.agreeing():
             commits = hub_commits(args, saved.get("data_commits", {})) if self.ranks.first else {}
@@ -113,7 +121,7 @@ class Trainer:
 
         self.working_copy = None
         if self.speedups.without_working_copy is None:
-            self.working_copy = WorkingCopy(self.model, args, mesh, device)
+            self.working_copy = WorkingCopy(self.model, args, mesh, cp_group, device)
         self.graphs = None
         if self.speedups.without_graphs is None:
             self.graphs = graph_step(self.forward_and_backward)
@@ -124,7 +132,7 @@ class Trainer:
         if self.checkpoints is None or self.args.save_every is None:
             return "no --save-every"
         tensors = local_tensors(self.stored_shards())
-        other_bytes = host_bytes(self.model, self.args, self.dp_size)
+        other_bytes = host_bytes(self.model, self.args, self.dp_size * self.args.cp)
         background = start_background(self.args, tensors, self.device, other_bytes)
         if isinstance(background, str):
             return background

@@ -71,7 +71,7 @@ def _estimate(model: Llama, args: Namespace, replicas: int, sequences: int) -> _
     weights = sum(math.prod(shard.whole_shape) for shard in shards) / args.tp
     hidden, ffn = config.hidden_size, config.intermediate_size
     heads = config.num_attention_heads + max(config.num_key_value_heads, args.tp)
-    tokens = sequences * args.seq_len
+    tokens = sequences * math.ceil(args.seq_len / args.cp)
     trains_all, layers = args.lora_rank is None, config.num_hidden_layers
 
     in_mlp = float(tokens)  # the tokens that an MLP has at once
@@ -89,6 +89,9 @@ def _estimate(model: Llama, args: Namespace, replicas: int, sequences: int) -> _
             saved, on_host = one_input, saved  # the one that backward fetches ahead
     logits = min(tokens * config.vocab_size / args.tp, _LOGITS_AT_ONCE)
     temporary = itemsize * (in_mlp * 3 * ffn / args.tp + tokens * 4 * hidden + logits)
+    if args.cp > 1:  # attention's backward has all keys and values, and their gradients
+        keys = max(config.num_key_value_heads, args.tp) * config.head_dim / args.tp
+        temporary += itemsize * 4 * keys * tokens * args.cp
     if trains_all:  # the casts and the gradients of the embedding and the head
         temporary += 10 * config.vocab_size * hidden / args.tp
     if replicas > 1:  # FSDP2 has two layers gathered, and their gradients
@@ -164,7 +167,7 @@ def _check_fit(model: Llama, args: Namespace, replicas: int, sequences: int, mem
         advice = advice or "Use more nodes, a smaller --seq-len, or no --offload-activations"
     elif not advice:
         advice = "Use more GPUs or nodes, --lora-rank, or a smaller --model"
-        advice += " or --seq-len" * (size.state <= memory)
+        advice += " or --seq-len, or raise --cp" * (size.state <= memory)
     raise ValueError(
         f"{what} does not fit in {where}: each rank needs {needed / 2**30:,.1f} GiB or more, "
         f"and has {memory / 2**30:,.1f}. {advice}"
@@ -185,13 +188,13 @@ def explaining_out_of_memory(args: Namespace) -> Iterator[None]:
         ways = "".join(f", or add {flag}" for flag in _ways_to_save_memory(args))
         raise RankError(
             f"rank {dist.get_rank()} ran out of memory. Lower --micro-batch-size or --seq-len"
-            f"{ways}. --no-working-copy, --no-cuda-graphs and more GPUs help too"
+            f"{ways}. --no-working-copy, --no-cuda-graphs, --cp and more GPUs help too"
         ) from error
 
 
 def host_bytes(model: Llama, args: Namespace, replicas: int) -> float:
     """Return an estimate of the host memory that this rank's training takes."""
-    share = args.batch_size // replicas
+    share = args.batch_size * args.cp // replicas
     size = _estimate(model, args, replicas, min(args.micro_batch_size or share, share))
     # A short last micro-batch has a graph of its own, with its own offloaded activations.
     return 2 * size.on_host if args.device == "cuda" else size.peak + size.working_copy
@@ -204,8 +207,8 @@ def choose_speedups(
 
     All ranks call this and get the same answer, or a `RunError` if the run itself cannot fit.
     """
-    replicas = dist.get_world_size() // args.tp
-    share = args.batch_size // replicas
+    replicas = dist.get_world_size() // args.tp  # of the weights, so the ranks of --cp count
+    share = args.batch_size * args.cp // replicas
     sequences = min(args.micro_batch_size or share, share)
     size = _estimate(model, args, replicas, sequences)
     debugs = dist.get_world_size() > 1 and guard.debugging()

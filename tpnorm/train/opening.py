@@ -24,7 +24,7 @@ def opening_lines(trainer: "Trainer") -> str:
     dtype = f"{args.dtype} with FP8 matmuls" if args.fp8 else args.dtype
     lines = [
         f"device: {name}, backend: {dist.get_backend()}, dtype: {dtype}, "
-        f"kernels: {kernels}, tp: {args.tp}, dp: {trainer.dp_size}",
+        f"kernels: {kernels}, tp: {args.tp}, cp: {args.cp}, dp: {trainer.dp_size}",
         f"model: {args.model}, samples of {args.seq_len} tokens: "
         f"{trainer.corpus.train_samples:,} to train on, {trainer.corpus.eval_samples:,} held out",
         str(trainer.speedups),

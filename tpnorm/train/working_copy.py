@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from tpnorm.hf.llama import Llama
@@ -34,9 +35,14 @@ class WorkingCopy:
     """A second model, which is filled from `master` once a step and hands it the gradients."""
 
     def __init__(
-        self, master: Llama, args: Namespace, mesh: DeviceMesh, device: torch.device
+        self,
+        master: Llama,
+        args: Namespace,
+        mesh: DeviceMesh,
+        cp_group: ProcessGroup | None,
+        device: torch.device,
     ) -> None:
-        self.model = build_working_model(master.config, args, mesh)
+        self.model = build_working_model(master.config, args, mesh, cp_group)
         self.replicas = Group(mesh.get_group("dp"))
         self.pairs: list[_Pair] = []
         for name, on_meta in list(self.model.named_parameters()):
