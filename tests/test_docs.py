@@ -16,7 +16,7 @@ from tpnorm.train.data.tokenizer import ByteTokenizer
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-UNDER_TORCHRUN = ("parallelism.md", "huggingface.md")
+UNDER_TORCHRUN = ("parallelism.md", "context-parallelism.md", "huggingface.md")
 
 
 def _blocks(page, languages):
@@ -66,6 +66,12 @@ def test_the_parallel_samples_run(tmp_path):
     unsharded = tpnorm.ParallelAttention(64, 4, causal=False, device=names["device"])
     tpnorm.load_full_state_dict(unsharded, tpnorm.full_state_dict(names["attention"]))
     torch.testing.assert_close(names["attended"], unsharded(names["five"]))
+
+
+@pytest.mark.ranks(4)
+def test_the_context_parallel_samples_run():
+    names = _run_page("context-parallelism.md")
+    assert all(weight.grad.any() for weight in names["block"].parameters())
 
 
 @pytest.fixture
