@@ -147,3 +147,10 @@ def test_a_distributed_checkpoint_resumes_at_another_size(tmp_path):
             other, resumed, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
         )
         assert_same(our_changes(other, [second], resumed), want, SAME_SPLIT)
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("fsdp", [False, True])
+def test_context_parallel_ranks_share_the_work(fsdp):
+    model = random_llama(grid(2)["tp"], cp_group=grid(2)["dp"])
+    _check(_with_fsdp(model, grid(2)["dp"]) if fsdp else model, {})

@@ -48,7 +48,7 @@ class Muon(torch.optim.Optimizer):
         adamw: further modules or parameters for AdamW.
         adamw_lr, betas, eps: AdamW's settings. Its rate is `lr` by default.
         dp_group: replicas whose gradients you reduce yourself, so that they share the work too.
-            Those of DDP and FSDP2 are found without it.
+            Those of DDP, FSDP2 and `cp_group` are found without it.
     """
 
     gathers_whole_matrices = True  # so `tpnorm.parallel.optimizers` lets it have plain shards
@@ -75,15 +75,13 @@ class Muon(torch.optim.Optimizer):
                 "model must be the nn.Module itself, which knows how its parameters are split, "
                 f"got {type(model).__name__}"
             )
-        try:
-            self._dp_group = Group(dp_group)
-        except (TypeError, ValueError) as error:
-            raise type(error)(str(error).replace("tp", "dp")) from None
+        self._dp_group = Group(dp_group, "dp_group")
         self._model, self._backend = model, check_backend(backend)
         self._plans: dict[tuple[int, ...], list[Round]] = {}
 
         parameters = dict.fromkeys(e.tensor for e in entries(model) if e.tensor.requires_grad)
-        of_muon = muon_weights(model, self._dp_group).keys() - _parameters_of(adamw, model)
+        frozen = {p for p in model.parameters() if not p.requires_grad}
+        of_muon = muon_weights(model, self._dp_group, frozen | _parameters_of(adamw, model))
         matrices = [p for p in parameters if p in of_muon]
         if not matrices:
             raise ValueError(
@@ -143,7 +141,8 @@ class Muon(torch.optim.Optimizer):
         """
         key = tuple(map(id, parameters))
         if key not in self._plans:
-            weights = muon_weights(self._model, self._dp_group)
+            others = set(self._model.parameters()) - set(parameters)
+            weights = muon_weights(self._model, self._dp_group, without=others)
             stacks: list[Stack] = []
             for parameter in parameters:
                 if parameter not in weights:

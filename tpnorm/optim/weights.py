@@ -10,39 +10,59 @@ from torch.nn.parallel import DistributedDataParallel
 from tpnorm.layers.embedding import VocabParallelEmbedding
 from tpnorm.layers.linear import ColumnParallelLinear, RowParallelLinear
 from tpnorm.layers.sublayer import Sublayer
+from tpnorm.optim import transformers_names
 from tpnorm.optim.pieces import Weight
 from tpnorm.parallel.group import Group
 from tpnorm.parallel.layout import sharding_of
-from tpnorm.parallel.state import entries
+from tpnorm.parallel.state import Entry, entries
 from tpnorm.torch_internals import parameter_slots
 
 _LINEARS = (nn.Linear, ColumnParallelLinear, RowParallelLinear)
 _EMBEDDINGS = (nn.Embedding, VocabParallelEmbedding)
 
 
-def muon_weights(model: nn.Module, dp_group: Group) -> dict[Tensor, Weight]:
-    """Return the weights of the model's linear layers and experts, but not that of its head."""
+def muon_weights(model: nn.Module, dp_group: Group, without: set[Tensor]) -> dict[Tensor, Weight]:
+    """Return the weights of the model's linear layers and experts, but not of its head."""
     found = {entry.tensor: entry for entry in reversed(list(entries(model)))}
-    replicas = _replicas(model)
-    weights = {}
-    for parameter, count in _matrices(model).items():
+    tables = (m for m in model.modules() if isinstance(m, _EMBEDDINGS))
+    others = {*without, *_head(model), *(parameter_slots(m).get("weight") for m in tables)}
+    replicas, weights = _replicas(model), {}
+    for parameter, parts in _matrices(model, found).items():
+        if parameter in others:
+            continue
         name, _, layout, group, *_ = found[parameter]
-        parts = layout.packing.parts if layout.packing else (layout.shape[-2] // count,) * count
-        others = _not_yet_covered([dp_group, *replicas.get(parameter, ())], parameter, group)
-        weights[parameter] = Weight(name, layout, group, parts, others)
+        if parts is None:
+            raise ValueError(
+                f"{name} holds several matrices, in an order that Muon does not know: name it in "
+                "`adamw`"
+            )
+        copies = _not_yet_covered([dp_group, *replicas.get(parameter, ())], parameter, group)
+        weights[parameter] = Weight(name, layout, group, parts, copies)
     return weights
 
 
-def _matrices(model: nn.Module) -> dict[Tensor, int]:
-    """Return Muon's parameters, each with how many matrices lie one after the other in its rows."""
-    matrices, others = {}, set(_head(model))
+def _matrices(model: nn.Module, found: dict[Tensor, Entry]) -> dict[Tensor, tuple[int, ...] | None]:
+    """Return the weights that hold matrices, each with the rows of those, or None if unknown."""
+    matrices: dict[Tensor, tuple[int, ...] | None] = {}
     for module in model.modules():
         weight = parameter_slots(module).get("weight")
-        if isinstance(module, _EMBEDDINGS):
-            others.add(weight)
-        elif isinstance(module, _LINEARS) and weight is not None:
-            matrices[weight] = 1
-    return {weight: count for weight, count in matrices.items() if weight not in others}
+        if isinstance(module, _LINEARS) and weight is not None:
+            layout = found[weight].layout
+            matrices[weight] = layout.packing.parts if layout.packing else layout.shape[:1]
+    for module in filter(transformers_names.is_of_transformers, model.modules()):
+        for name, child in module.named_children():
+            weight = parameter_slots(child).get("weight")
+            if not isinstance(child, nn.Linear) or weight is None:
+                continue
+            rows = found[weight].layout.shape[0]
+            matrices[weight] = transformers_names.parts_of_linear(module, name, rows)
+            if name in transformers_names.ROUTERS:
+                del matrices[weight]
+        stacks = transformers_names.stacked_experts(module)
+        shapes = {name: found[stack].layout.shape for name, stack in stacks.items()}
+        for name, stack in stacks.items():
+            matrices[stack] = transformers_names.parts_of_experts(name, shapes)
+    return matrices
 
 
 def _head(model: nn.Module) -> Iterator[Tensor | None]:
@@ -60,6 +80,9 @@ def _replicas(model: nn.Module) -> dict[Tensor, list[Group]]:
     replicas: dict[Tensor, list[Group]] = {}
     for module in model.modules():
         sharding = sharding_of(module)
+        if sharding is not None and sharding.cp.size > 1:
+            for parameter in module.parameters():
+                replicas.setdefault(parameter, []).append(sharding.cp)
         ddp = sharding.ddp() if sharding is not None and sharding.ddp is not None else module
         if isinstance(ddp, DistributedDataParallel):
             group = Group(ddp.process_group)
