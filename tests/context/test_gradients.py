@@ -94,12 +94,13 @@ def test_main_grad_accumulates():
 
 
 class _Blocks(nn.Module):
-    def __init__(self, **attention):
+    def __init__(self, tp=None, cp_group=None):
         super().__init__()
         torch.manual_seed(0)
         self.first = nn.Linear(16, 16)
         self.block = tpnorm.PreNorm(
-            tpnorm.AddRMSNorm(16, dropout_p=0.25), tpnorm.ParallelAttention(16, 2, **attention)
+            tpnorm.AddRMSNorm(16, dropout_p=0.25, tp_group=tp),
+            tpnorm.ParallelAttention(16, 2, tp_group=tp, cp_group=cp_group),
         )
         self.to(DEVICE)
 
@@ -117,6 +118,36 @@ def test_blocks_of_your_own_with_a_mean_loss_on_each_stripe():
         module(tokens).square().mean().backward()
     assert_same(tpnorm.full_grads(model), tpnorm.full_grads(whole))
     torch.optim.SGD(model.parameters()).step()
+
+
+@pytest.mark.ranks(4)
+def test_blocks_that_are_replicated_over_tp_group_too():
+    mesh, whole = grid(tp=2), _Blocks()
+    tp, cp = mesh.get_group("tp"), mesh.get_group("cp")
+    model = _Blocks(tp)
+    tpnorm.replicate(model, tp)
+    tpnorm.context_parallel(model, cp)
+    x = randn(8, 2, 16)
+    torch.manual_seed(1)
+    whole(x).square().sum().backward()
+    torch.manual_seed(1)
+    own = model(tpnorm.scatter_sequence(tpnorm.scatter_context(x, cp), tp))
+    tpnorm.gather_context(
+        tpnorm.gather_sequence(own, tp, grad="slice"), cp
+    ).square().sum().backward()
+    assert_same(tpnorm.full_grads(model), tpnorm.full_grads(whole))
+
+
+@pytest.mark.ranks(2)
+def test_muon_steps_as_in_one_process():
+    models = random_llama(), random_llama(cp_group=dist.group.WORLD)
+    for model in models:
+        step(model, *batch())
+    for ours, theirs in zip(*(model.parameters() for model in models), strict=True):
+        theirs.grad.copy_(ours.grad)  # Muon rounds to bfloat16, which would amplify any difference
+    for model in models:
+        tpnorm.Muon(model, lr=0.1).step()
+    assert_same(tpnorm.full_state_dict(models[1]), tpnorm.full_state_dict(models[0]), 1e-3)
 
 
 @pytest.mark.ranks(2)

@@ -47,6 +47,7 @@ class Replicas:
         self._model = (lambda: None) if model is None else weakref.ref(model)
         self.cp, self.reduce_grad = cp, reduce_grad
         self._ranks = set(dist.get_process_group_ranks(cp.process_group))
+        self._forwards = 0
         _all[self] = None
         _unprepared.add(self)
         _watch_optimizers()
@@ -80,8 +81,10 @@ class Replicas:
             return
         self.set_hooks()
         watch = watch_of(self.cp)
-        watch.calls["weights"] += 1
-        if not is_due(watch.calls["weights"]):
+        if not self._forwards:
+            watch.calls.clear()  # so that this model's next inputs are checked
+        self._forwards += 1
+        if not is_due(self._forwards):
             return
         weights = {name: unwrap(parameter) for name, parameter, _ in self._outside_fsdp()}
         if weights and watch.can_note(first := next(iter(weights.values()))):
@@ -107,7 +110,10 @@ class Replicas:
                 uses_main_grad = sharding is not None and sharding.main_grad
                 main_grad = parameter.__dict__.get("main_grad") if uses_main_grad else None
                 hook = functools.partial(_average, self.cp, main_grad)
-            set_gradient_hook(parameter, "tpnorm.context_parallel", hook)
+            if parameter.is_leaf:
+                set_gradient_hook(parameter, "tpnorm.context_parallel", hook)
+            elif hook is not None:  # `replicate` or `functional_call` has put it there for one call
+                parameter.register_hook(hook)
 
 
 def _mean(local: Tensor, cp: Group) -> Tensor:
@@ -154,12 +160,14 @@ def _compare_gradients(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if not watch.can_note(beside):
             continue
         with unseen():
-            gradients = {
-                f"the optimizer's parameter {index}, of shape {list(p.shape)},": _of_gradient(p)
+            named = {
+                f"the optimizer's parameter {index}, of shape {list(p.shape)},": p
                 for index, p in enumerate(parameters)
-                if not spans(p, cp)
+                if not nn.parameter.is_lazy(p) and p.is_floating_point() and not spans(p, cp)
             }
-            watch.note(_judge_gradients, gradients)
+            if _steps[optimizer] == 1:  # compiled code has not compared the weights
+                watch.note(_judge_weights, {k: checksums.of_replica(p) for k, p in named.items()})
+            watch.note(_judge_gradients, {k: _of_gradient(p) for k, p in named.items()})
             watch.exchange(cp, beside)
 
 

@@ -90,7 +90,7 @@ class VocabParallelEmbedding(ParallelModule):
             check_even_split("input_ids", input_ids, self.seq_dim, group)
         guard_forward(self)
         if group.size > 1 and torch.compiler.is_compiling():
-            input_ids = checked_ids(input_ids, group.name)
+            input_ids = checked_ids(input_ids, group.name, group.argument)
         check_replicated("input_ids", input_ids, group)
         if check_values:
             checks.check_id_range("input_ids", input_ids, self.num_embeddings)

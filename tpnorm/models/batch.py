@@ -14,6 +14,7 @@ from tpnorm.ops import checks
 from tpnorm.ops.token_layout import TokenLayout, check_boundaries, check_tokens
 from tpnorm.parallel.collectives import pad_end
 from tpnorm.parallel.group import Group
+from tpnorm.parallel.guard import checked_ids
 from tpnorm.torch_internals import assert_on_device
 
 # A function of the last norm's output for this rank's tokens, the head's weight, and the targets.
@@ -72,6 +73,8 @@ class Batch:
         if targets is not None and self.layouts and self.layouts[0] is not None:
             targets = _within_documents(targets, self.layouts[0], skips_padding=not for_loss)
         if cp.size > 1:
+            if torch.compiler.is_compiling():
+                input_ids = checked_ids(input_ids, cp.name, cp.argument)
             self.layouts = _of_stripe(self.layouts, input_ids, cp)
             if targets is not None and self.divisor is None:  # the mean is over the whole rows
                 self.divisor = (targets != IGNORE_INDEX).sum().clamp(min=1)

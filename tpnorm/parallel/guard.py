@@ -190,15 +190,15 @@ def note_replicated(name: str, x: Tensor, group: Group) -> None:
 
 
 @torch.library.custom_op("tpnorm::checked_ids", mutates_args=())
-def checked_ids(ids: Tensor, group_name: str) -> Tensor:
+def checked_ids(ids: Tensor, group_name: str, argument: str) -> Tensor:
     """Check `ids` across the ranks, and return a copy. As an operator, it runs in compiled code."""
-    group = Group(group_named(group_name))
+    group = Group(group_named(group_name), argument)
     check_loaded(group, ids)
     check_replicated("input_ids", ids, group)
     return ids.clone()
 
 
-checked_ids.register_fake(lambda ids, group_name: torch.empty_like(ids))
+checked_ids.register_fake(lambda ids, *_: torch.empty_like(ids))
 
 
 def guard_forward(module: Any) -> None:
