@@ -85,6 +85,14 @@ def test_a_blend_of_all_kinds_resumes_at_another_size(tmp_path, tiny, capsys):
     assert len(train(1, out, *flags, 1, 1, 1, "--steps", 7, "--accept-new-tokens")) == 7
 
 
+def test_a_field_is_for_the_sources_that_have_records(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"body": "~~~"}')
+    flags = ["--data-field", "body", "--data-weights", 1, 1, "--data", TEXT]
+    assert samples_of(*flags, tmp_path / "a.jsonl").train_batch(1, 1)[0][0, 0] == ord("~")
+    with pytest.raises(ValueError, match="--data-field is body, but no file"):
+        samples_of(*flags, MEGATRON / "merged")
+
+
 def test_a_source_that_is_named_twice_is_refused(tmp_path):
     (tmp_path / "link.txt").symlink_to(TEXT)
     shards = MEGATRON / "shards"

@@ -288,7 +288,7 @@ def test_the_cache_is_whole_on_a_file_system_without_locks(write, monkeypatch):
 
 @pytest.mark.slow
 def test_text_and_named_files_need_no_data_extra(write):
-    paths = [write("set/a.jsonl", RECORDS).parent, write("set/b.txt", TEXT)]
+    paths = [write("set/b.txt", TEXT), write("set/a.jsonl", RECORDS).parent]
     paths += [write("a.csv", "text\na"), write("a.json", '[{"text": "a"}]')]
     program = (
         "import sys; sys.modules.update(datasets=None, pyarrow=None)\n"

@@ -11,6 +11,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import torch
 
 from tests.train.fixture.megatron.write import documents
 from tests.train.jobs import FIXTURE, Job, assert_same_run, checkpoints, metrics, refusal, train
@@ -132,6 +133,7 @@ def test_a_folder_keeps_its_splits_apart(tmp_path, training, held_out):
 def test_a_folder_of_text_stays_one(prefix):
     (prefix.parent / "a.txt").write_text("a" * 800)
     np.save(prefix.parent / "embeddings.npy", np.zeros(10**5, np.float32))
+    torch.save(torch.zeros(10**5), prefix.parent / "pytorch_model.bin")
     assert ids_of(prefix.parent) == [*b"a" * 800, 10, 0]
     os.remove(f"{prefix}.idx")
     assert ids_of(prefix.parent) == [*b"a" * 800, 10, 0]
@@ -284,7 +286,7 @@ def test_a_bad_id_that_one_replica_finds_late_loses_no_step(tmp_path, tiny, larg
 def test_the_byte_tokenizer_is_not_taken_for_that_of_other_ids(tmp_path, capsys):
     np.save(tmp_path / "a.npy", IDS + 1000)
     flags = ["--model", "llama3-1b", "--data", str(tmp_path / "a.npy")]
-    with pytest.raises(ValueError, match="name the one that did with --tokenizer"):
+    with pytest.raises(ValueError, match="name the one that made it with --tokenizer"):
         samples_of(*flags, "--export", tmp_path / "export")
     main([*flags, "--seq-len", "1000", "--preview"])
     assert f"[{IDS[0] + 1000}, {IDS[1] + 1000}, " in capsys.readouterr().out

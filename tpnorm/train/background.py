@@ -68,6 +68,14 @@ class Background:
         if last is not None:
             last.result()
 
+    def close(self) -> None:
+        """Wait for all work, and give back the thread and the host memory."""
+        try:
+            self.wait()
+        finally:
+            self._thread.shutdown(wait=False)
+            self.buffers, self._pinned = {}, []
+
 
 def start_background(
     args: Namespace, tensors: dict[str, Tensor], device: torch.device, other_bytes: float

@@ -114,9 +114,11 @@ class Checkpoints:
             self.background.wait()
 
     def close(self) -> None:
-        """Let a save finish while the run ends with another error, which stays its reason."""
+        """End the background. A save can be under way only if the run has failed otherwise."""
+        background, self.background = self.background, None
         try:
-            self.wait()
+            if background is not None:
+                background.close()
         except (RunError, RuntimeError) as error:
             logging.getLogger(__name__).warning("The last save has failed: %s", error)
 

@@ -24,8 +24,10 @@ def fill_flags(args: Namespace, *, model_is_given: bool) -> None:
         setattr(args, f"lora_{name}", value)
     args.lora_targets = args.lora_targets or saved.targets  # loading compares any that are given
     if not model_is_given:
-        if saved.base_name is None:
+        if not saved.base_name:
             raise ValueError("the adapter names no base: give it as --model")
+        if revision := read_json(args.lora_from / ADAPTER_CONFIG).get("revision"):
+            raise ValueError(f"its base is the revision {revision}: give that folder as --model")
         args.model = saved.base_name
     if args.model in PRESETS or args.random_weights or args.model.endswith(".json"):
         raise ValueError(f"the adapter needs its pretrained base, but --model {args.model} is new")
@@ -48,5 +50,7 @@ def load(model: Llama, folder: Path) -> None:
 
 def describe(folder: Path) -> str:
     """Return the line that the run prints at its start."""
-    dropout = read_json(folder / ADAPTER_CONFIG).get("lora_dropout")
-    return f"adapter: from {folder}" + (f", without its lora_dropout={dropout}" if dropout else "")
+    fields = read_json(folder / ADAPTER_CONFIG)
+    base, dropout = fields.get("base_model_name_or_path"), fields.get("lora_dropout")
+    said = f"adapter: from {folder}" + (f", made for {base}" if base else "")
+    return said + (f", without its lora_dropout={dropout}" if dropout else "")

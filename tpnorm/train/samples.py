@@ -18,9 +18,14 @@ from tpnorm.train.data.corpus import Corpus, Samples
 from tpnorm.train.data.examples import ExampleStream, PackedExamples
 from tpnorm.train.data.files import find_files, find_sources, listed
 from tpnorm.train.data.mapped import MappedCorpus
+from tpnorm.train.data.records import records_of
 from tpnorm.train.data.schemas import holds_examples
 from tpnorm.train.data.tokenizer import Tokenizer
 from tpnorm.train.source import Source
+
+
+def _holds_tokens(files: list[Path], args: Namespace) -> bool:
+    return any(token_files.is_token_file(file, args.data_dtype) for file in files)
 
 
 def _map(source: Source, args: Namespace, files: list[Path], eval_fraction: float) -> Samples:
@@ -32,17 +37,17 @@ def _map(source: Source, args: Namespace, files: list[Path], eval_fraction: floa
         seed=args.seed,
         eval_fraction=eval_fraction,
     )
-    has_no_tokenizer = args.tokenizer is None and source.tokenizer_folder is None
-    if args.export and has_no_tokenizer and samples.highest_id >= source.tokenizer.vocab_size:
+    size = source.tokenizer.vocab_size
+    if args.export and args.tokenizer != "bytes" and samples.highest_id >= size:
         raise ValueError(
-            f"--export would write the byte tokenizer, which did not make {listed(files)}: name "
-            "the one that did with --tokenizer"
+            f"--export would write a tokenizer of {size:,} tokens, but {listed(files)} has the id "
+            f"{samples.highest_id}: name the one that made it with --tokenizer, or else 'bytes'"
         )
     return samples
 
 
 def _read(source: Source, args: Namespace, files: list[Path], eval_fraction: float) -> Samples:
-    if any(token_files.is_token_file(file, args.data_dtype) for file in files):
+    if _holds_tokens(files, args):
         return _map(source, args, files, eval_fraction)
     cache = Cache(args.data_cache, args.timeout)
     shape: dict[str, Any] = {"seq_len": args.seq_len, "field": args.data_field}
@@ -64,14 +69,22 @@ def _read(source: Source, args: Namespace, files: list[Path], eval_fraction: flo
     return samples
 
 
+def _has_records(files: list[Path], args: Namespace) -> bool:
+    return not _holds_tokens(files, args) and any(records_of(f, args.data_field) for f in files)
+
+
 def _blend(
     source: Source, args: Namespace, parts: dict[Path, list[Path]], eval_fraction: float
 ) -> Samples:
     """Return the samples of each path's files in `parts`, blended by `--data-weights`."""
+    # --data-field is for the sources that have records, and is refused only if there are none.
+    with_records = [path for path in parts if _has_records(parts[path], args)]
+    for_prose = Namespace(**vars(args) | {"data_field": "text"}) if with_records else args
     sources = {}
     for index, (path, files) in enumerate(parts.items()):
+        flags = args if path in with_records else for_prose
         try:
-            sources[str(path)] = samples = _read(source, args, files, eval_fraction)
+            sources[str(path)] = samples = _read(source, flags, files, eval_fraction)
         except ValueError as error:
             raise ValueError(f"in --data {path}: {error}") from error
         samples.seed += index  # or sources of one length would be shuffled alike

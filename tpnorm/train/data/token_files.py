@@ -21,6 +21,7 @@ RAW_DTYPES = ("uint16", "uint32", "int32", "int64")  # for --data-dtype
 _SUFFIXES = {".bin", ".npy"}
 _TEXT_SUFFIXES = reader.DATA | reader.MARKUP | reader.CODE
 _NUMPY_MAGIC = b"\x93NUMPY"
+_ZIP_MAGIC = b"PK\x03\x04"  # of .npz, and of what torch.save writes
 # llm.c's header is 256 int32s: a magic number that gives the dtype, a version, and the length.
 _LLMC_DTYPES = {struct.pack("<i", 20240520): "<u2", struct.pack("<i", 20240801): "<u4"}
 _LLMC_HEADER_BYTES = 1024
@@ -162,7 +163,7 @@ def _numpy(path: Path) -> TokenFile:
 
 
 def _raw(path: Path, head: bytes, size: int, raw_dtype: str | None) -> TokenFile:
-    is_packed = path.suffix in (".gz", ".zst", ".zstd") or head.startswith(b"PK\x03\x04")
+    is_packed = path.suffix in (".gz", ".zst", ".zstd") or head.startswith(_ZIP_MAGIC)
     is_text = bool(head) and head.isascii() and b"\0" not in head
     if is_packed or is_text:  # other signatures could be the bytes of a first token
         reader.check_start(path, head)
@@ -207,10 +208,12 @@ def in_folder(folder: Path, paths: Sequence[Path], choice: Choice) -> list[Path]
 
 
 def _may_hold_ids(path: Path) -> bool:
-    """Whether `path` is anything but a sound array of other values, such as embeddings."""
-    with suppress(OSError, ValueError):
+    """Whether `path` may be a token file, even a damaged one, and is no weights or embeddings."""
+    if not path.is_file():
+        return not path.exists()  # a broken link is a missing shard
+    with suppress(ValueError):
         return _numpy(path).dtype.kind != "f"
-    return True
+    return not _head(path).startswith(_ZIP_MAGIC)
 
 
 def _split(folder: Path, files: list[Path], choice: Choice) -> list[Path]:
@@ -223,7 +226,8 @@ def _split(folder: Path, files: list[Path], choice: Choice) -> list[Path]:
         named = re.compile(rf"(?<![a-z]){re.escape(choice.split)}(?![a-z])", re.IGNORECASE)
         if chosen := [file for file, name in names.items() if named.search(str(name))]:
             return chosen
-        raise ValueError(f"none of its token files is named for the split {choice.split!r}")
+        if choice.split != "train":
+            raise ValueError(f"none of its token files is named for the split {choice.split!r}")
     # A file such as dev_tools.bin is held out only where others are named for training.
     has_training = any(own & _TRAINING for own in words.values())
     held_out = {
