@@ -8,6 +8,7 @@ from tpnorm.fused.log_probs import linear_log_probs
 from tpnorm.fused.loss import linear_cross_entropy
 from tpnorm.graphs.step import graph_step
 from tpnorm.hf.llama import Llama
+from tpnorm.hf.parallelize.api import parallelize
 from tpnorm.host_reads import no_host_reads
 from tpnorm.interleave.stacks import Interleaved
 from tpnorm.layers.attention import ParallelAttention
@@ -92,6 +93,7 @@ __all__ = [
     "merge_lora",
     "no_host_reads",
     "parallel_add_norm",
+    "parallelize",
     "reduce_from_group",
     "reduce_scatter_sequence",
     "replicate",

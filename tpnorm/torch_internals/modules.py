@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch._functorch.config
 import torch.fx.traceback
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules import module as module_globals
 from torch.nn.utils import parametrizations
 
@@ -19,6 +19,24 @@ WRAPPED_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_modul
 def parameter_slots(module: nn.Module) -> dict[str, Any]:
     """The dict behind the module's own parameters. Any tensor can be put in it."""
     return module._parameters
+
+
+class _InterceptedSlots(dict[str, Any]):
+    read: Callable[[str, Tensor], Tensor]
+
+    def __getitem__(self, name: str) -> Any:
+        parameter = super().__getitem__(name)
+        return None if parameter is None else self.read(name, parameter)
+
+
+def intercept_parameter_reads(module: nn.Module, read: Callable[[str, Tensor], Tensor]) -> None:
+    """Make `module.weight` and the like give `read(name, parameter)`.
+
+    `parameters()`, `state_dict()` and `parameter_slots(module).get` still give the parameter.
+    """
+    slots = _InterceptedSlots(module._parameters)
+    slots.read = read
+    module.__dict__["_parameters"] = slots
 
 
 def buffer_slots(module: nn.Module) -> dict[str, Any]:
@@ -40,9 +58,13 @@ def forward_hook_slots(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any
     return module._forward_pre_hooks, module._forward_hooks
 
 
+def backward_hook_slots(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    return module._backward_pre_hooks, module._backward_hooks
+
+
 def has_own_hooks(module: nn.Module) -> bool:
     """Whether this module has hooks, or a `forward` that was set on the instance."""
-    hooks = *forward_hook_slots(module), module._backward_pre_hooks, module._backward_hooks
+    hooks = *forward_hook_slots(module), *backward_hook_slots(module)
     return any([len(kind) for kind in hooks]) or "forward" in module.__dict__
 
 
@@ -79,11 +101,13 @@ def wrap_call(module: nn.Module, wrapper: Callable[..., Any]) -> None:
     """Make `wrapper(module, call, args, kwargs)` stand around the module's hooks and forward.
 
     It must go on with `call(*args, **kwargs)`. Unlike a hook, it can see a `KeyboardInterrupt`.
+    A later wrapper stands around an earlier one.
     """
+    inner = module._call_impl.__func__  # type: ignore[attr-defined]
 
     # A method, so that a deep copy of the module gets one of its own.
     def _call_impl(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return wrapper(self, functools.partial(type(self)._call_impl, self), args, kwargs)
+        return wrapper(self, functools.partial(inner, self), args, kwargs)
 
     module.__dict__["_call_impl"] = types.MethodType(_call_impl, module)
     compiled = module._compiled_call_impl

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -97,6 +97,24 @@ def is_in_flight(tensor: Any) -> bool:
 def has_no_memory(tensor: Tensor) -> bool:
     """Whether this is a subclass that only wraps or describes tensors, with no address."""
     return hasattr(tensor, "__tensor_flatten__") or isinstance(tensor, FakeTensor)
+
+
+# Tensor subclasses
+
+# What `matmul` and `reshape` call for a view that autograd need not know as one.
+unsafe_view = torch.ops.aten._unsafe_view.default
+cast_operator = torch.ops.aten._to_copy.default
+
+
+def new_wrapper(kind: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
+    """A contiguous tensor of the subclass `kind`, whose `__torch_dispatch__` has the values."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
+def call_without_subclass_rules(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call `function` without any subclass's `__torch_function__`, and leave its result alone."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return function(*args, **kwargs)
 
 
 # DTensors

@@ -1,0 +1,1 @@
+"""`parallelize` on every causal language model in transformers, against one process."""

@@ -1,0 +1,146 @@
+"""The forwards that take the place of those which `formulas.py` has recognised."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tpnorm.fused.activation import Gate, recompute_norm
+from tpnorm.fused.matmul import autocast_dtype
+from tpnorm.fused.split_norm import split_norm
+from tpnorm.hf.parallelize.formulas import EXPERT_PARAMETERS, NormFormula
+from tpnorm.hf.parallelize.linears import Sources, row
+from tpnorm.hf.parallelize.parameters import Cut, own_share, reader_of
+from tpnorm.hf.parallelize.split_tensor import from_own_tokens, has_own_tokens, own_tokens, whole
+from tpnorm.hf.parallelize.sublayers import LINEAR_FORWARDS, group_of_module, joint_columns
+from tpnorm.kernels.spec import GatedInputs, GatedSpec, NormInputs
+from tpnorm.ops.backend import uses_triton
+from tpnorm.ops.gated.api import fused_gate
+from tpnorm.ops.norm.api import fused_norm
+from tpnorm.ops.norm.arguments import NormOptions
+from tpnorm.parallel.collectives import collective, pad_end
+from tpnorm.parallel.group import chunk_range
+from tpnorm.torch_internals import (
+    backward_hook_slots,
+    forward_hook_slots,
+    has_own_hooks,
+    parameter_slots,
+    saved_tensor_hook,
+)
+
+
+def norm_options(module: Any, x: Tensor) -> NormOptions:
+    formula: NormFormula = module._formula
+    weight = parameter_slots(module).get("weight")
+    promotes = formula.promotes and weight is not None
+    return NormOptions(
+        centered=formula.centered,
+        eps=getattr(module, formula.eps_name),
+        zero_centered=formula.zero_centered,
+        round_before_weight=formula.round_before_weight,
+        out_dtype=torch.promote_types(x.dtype, weight.dtype) if promotes else x.dtype,
+        backend=None,
+    )
+
+
+def norm_forward(module: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+    """A fused norm. On this rank's tokens, its output tells the linears how to recompute it."""
+    weight = parameter_slots(module).get("weight")
+    if len(args) != 1 or kwargs or (weight is not None and args[0].shape[-1:] != weight.shape):
+        return type(module).forward(module, *args, **kwargs)
+    x, options = args[0], norm_options(module, args[0])
+    if not has_own_tokens(x):
+        vectors = [getattr(module, name, None) for name in ("weight", "bias")]
+        return fused_norm(options, NormInputs(whole(x), None, *vectors))[0]
+    group = x.contents.split.group
+    local, weight, bias = (
+        own_tokens(x, group),
+        own_share(module, "weight"),
+        own_share(module, "bias"),
+    )
+    y = from_own_tokens(
+        fused_norm(options, NormInputs(local, None, weight, bias))[0], x.shape[:-1], group
+    )
+    if torch.is_grad_enabled():
+        recompute = recompute_norm(options, local, y.dtype)
+        y.contents.recompute = Sources(
+            recompute, (local, weight, bias, None, None), saved_tensor_hook()
+        )
+    return y
+
+
+def split_norm_forward(module: Any, x: Tensor) -> Tensor:
+    """A norm across the heads of all ranks, as in OLMo."""
+    cut: Cut = module._features
+    group, width = module._group, max([run.stop for runs in cut.runs for run in runs])
+    share = None
+    if sum(map(cut.width, range(group.size))) > width:  # a KV head on several ranks counts once
+        holders = torch.zeros(width, device=x.device)
+        for run in (run for runs in cut.runs for run in runs):
+            holders[run.start : run.stop] += 1
+        share = cut.take(1 / holders, group.rank)
+    weight, bias = own_share(module, "weight"), own_share(module, "bias")
+    return split_norm(
+        x, weight, bias, norm_options(module, x), width=width, group=group, share=share
+    )
+
+
+class FusedMLP(NamedTuple):
+    columns: list[str]  # the paths of gate and up, or of the one linear that gives both
+    row: str
+    activation: str
+    others: dict[str, nn.Module]  # such as the activation, which the fused forward does not call
+
+
+def _is_unobserved(linear: nn.Module) -> bool:
+    forward = getattr(vars(linear).get("forward"), "__func__", None)
+    has_hooks = any(map(len, (*forward_hook_slots(linear), *backward_hook_slots(linear))))
+    return forward in LINEAR_FORWARDS.values() and not has_hooks
+
+
+def mlp_forward(module: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+    """A gated MLP that saves only gate and up. It calls a linear that has a hook or an adapter."""
+    mlp: FusedMLP = module._fused_mlp
+    changed = [
+        n for n, m in mlp.others.items() if module.get_submodule(n) is not m or has_own_hooks(m)
+    ]
+    if changed:
+        warnings.warn(
+            f"an MLP runs unfused: its {changed[0]} has hooks or was replaced", stacklevel=1
+        )
+    if changed or len(args) != 1 or kwargs:
+        return type(module).forward(module, *args, **kwargs)
+    columns, down = (
+        [module.get_submodule(path) for path in mlp.columns],
+        module.get_submodule(mlp.row),
+    )
+    if all(map(_is_unobserved, columns)):
+        projected = [joint_columns(columns, args[0])[0]]
+    else:
+        projected = [linear(args[0]) for linear in columns]
+    spec = GatedSpec(mlp.activation, uses_triton(projected[0], None))
+    if len(projected) > 1 or not _is_unobserved(down):
+        return down(fused_gate(spec, GatedInputs(*projected)))
+    weight, bias = own_share(down, "weight"), own_share(down, "bias")
+    return row(projected[0], weight, bias, group_of_module(down), Gate(spec))
+
+
+def experts_forward(module: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    """This rank's experts on all tokens, under the routing that the model has computed."""
+    group, count = group_of_module(module), reader_of(module).sharding.layouts["down_proj"].shape[0]
+    local = own_tokens(x, group)
+    tokens = collective(
+        local.to(autocast_dtype(local) or x.dtype), group, 0, "gather", "reduce_scatter"
+    )
+    weights = collective(whole(weights), group, 0, "keep", "sum")
+    partial = module._formula.apply(
+        tokens[: len(x)] if len(tokens) > len(x) else tokens,
+        whole(chosen),
+        weights,
+        [own_share(module, name) for name in EXPERT_PARAMETERS],
+        first_expert=chunk_range(count, group.size, group.rank).start,
+        num_experts=count,
+    )
+    summed = collective(pad_end(partial, 0, group.size), group, 0, "reduce_scatter", "gather")
+    return from_own_tokens(summed.to(x.dtype), x.shape[:-1], group)
