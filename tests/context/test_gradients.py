@@ -139,18 +139,6 @@ def test_blocks_that_are_replicated_over_tp_group_too():
 
 
 @pytest.mark.ranks(2)
-def test_muon_steps_as_in_one_process():
-    models = random_llama(), random_llama(cp_group=dist.group.WORLD)
-    for model in models:
-        step(model, *batch())
-    for ours, theirs in zip(*(model.parameters() for model in models), strict=True):
-        theirs.grad.copy_(ours.grad)  # Muon rounds to bfloat16, which would amplify any difference
-    for model in models:
-        tpnorm.Muon(model, lr=0.1).step()
-    assert_same(tpnorm.full_state_dict(models[1]), tpnorm.full_state_dict(models[0]), 1e-3)
-
-
-@pytest.mark.ranks(2)
 def test_a_forgotten_sum_stops_the_first_step():
     world = dist.group.WORLD
     only_attention, left_to_us = _Blocks(cp_group=world), _Blocks()

@@ -83,9 +83,6 @@ def _replicas(model: nn.Module) -> dict[Tensor, list[Group]]:
         if sharding is not None and sharding.cp.size > 1:
             for parameter in module.parameters():
                 replicas.setdefault(parameter, []).append(sharding.cp)
-        if sharding is not None and sharding.cp.size > 1:
-            for parameter in module.parameters():
-                replicas.setdefault(parameter, []).append(sharding.cp)
         ddp = sharding.ddp() if sharding is not None and sharding.ddp is not None else module
         if isinstance(ddp, DistributedDataParallel):
             group = Group(ddp.process_group)
