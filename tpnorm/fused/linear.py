@@ -8,6 +8,7 @@ Both backwards begin with a gather. A caller that has the gradient early may sta
 itself, by setting `node.prefetched = start_gather(node, dout)`.
 """
 
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from tpnorm.kernels.spec import GatedInputs
 from tpnorm.ops.backend import quick_apply, refuse_double_backward
 from tpnorm.ops.gated import autograd as gated
 from tpnorm.parallel.parameters import describe
-from tpnorm.torch_internals import as_function_output, writable
+from tpnorm.torch_internals import PIPELINING, as_function_output, backward_wants, writable
 
 
 class LinearCall(NamedTuple):
@@ -51,6 +52,19 @@ def _only_in_backward(saved: Sequence[Any], dout: Tensor) -> list[Any]:
     return [*saved[:last], torch.ops.tpnorm.after(saved[last], dout), *saved[last + 1 :]]
 
 
+def _needed_gradients(ctx: Any) -> Sequence[bool]:
+    """Return `ctx.needs_input_grad`, less what a split backward leaves to its other pass.
+
+    Other kinds of `Matmul` hand state from dgrad to wgrad, or write their result elsewhere.
+    """
+    needs = ctx.needs_input_grad
+    if torch.compiler.is_compiling() or PIPELINING not in sys.modules:
+        return needs
+    if type(ctx.call.matmul) is not Matmul:
+        return needs
+    return backward_wants(ctx, 0), backward_wants(ctx, 1), *needs[2:]
+
+
 class ColumnLinear(torch.autograd.Function):
     """Gathers the tokens and multiplies. It saves this rank's tokens only, or their sources.
 
@@ -76,7 +90,7 @@ class ColumnLinear(torch.autograd.Function):
         """
         matmul, wire, recompute, _ = ctx.call
         weight, *saved = ctx.saved_tensors
-        if not ctx.needs_input_grad[1]:
+        if not _needed_gradients(ctx)[1]:
             return weight, None
         is_derived = wire.splits_tokens or recompute is not None or matmul.quantizes
         if is_derived and torch.compiler.is_compiling():
@@ -91,7 +105,7 @@ class ColumnLinear(torch.autograd.Function):
     def gradients(ctx: Any, dout: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         """Run backward. `dout` may be an operand already, and `gradient` is for `start_gather`."""
         refuse_double_backward("ColumnParallelLinear")
-        needs_dx, needs_dweight, needs_dbias, *others = ctx.needs_input_grad
+        needs_dx, needs_dweight, needs_dbias, *others = _needed_gradients(ctx)
         matmul, wire = ctx.call.matmul, ctx.call.wire
         if ctx.prefetched is None:
             weight, gathering = ColumnLinear.start_gather(ctx, gradient)
@@ -177,7 +191,7 @@ class RowLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dout: Any) -> tuple[Tensor | None, ...]:
         refuse_double_backward("RowParallelLinear")
-        needs_dx, needs_dweight, needs_dbias, *others = ctx.needs_input_grad
+        needs_dx, needs_dweight, needs_dbias, *others = _needed_gradients(ctx)
         matmul, _, recompute, gate = ctx.call
         weight, *saved = ctx.saved_tensors
         dbias = matmul.bias_grad(dout, ctx.bias) if needs_dbias else None

@@ -20,7 +20,7 @@ from tpnorm.fused.activation import Recompute
 from tpnorm.ops.backend import cast, compute_dtype
 from tpnorm.parallel.layout import Packing
 from tpnorm.parallel.parameters import Description, as_gradient, describe
-from tpnorm.torch_internals import FSDP_MARK, running_ddp, unwrap
+from tpnorm.torch_internals import FSDP_MARK, running_ddp, running_stage, unwrap
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -207,6 +207,11 @@ def check_main_grad(layer: nn.Module, weight: Tensor) -> None:
     if running_ddp() is not None or getattr(layer, FSDP_MARK, False):
         raise ValueError(
             "main_grad=True cannot run under DDP or FSDP2, whose reduction it bypasses"
+        )
+    if running_stage() is not None:
+        raise ValueError(
+            "main_grad=True cannot run under a schedule of torch.distributed.pipelining, which "
+            "scales and splits only `grad`"
         )
     local, target = unwrap(weight), unwrap(getattr(weight, "main_grad", None))
     dtype = compute_dtype(weight.dtype)

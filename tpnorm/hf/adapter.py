@@ -2,10 +2,10 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -13,12 +13,13 @@ from torch import Tensor
 from tpnorm.hf import export, files, pretrained
 from tpnorm.hf.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, EMBEDDING, HEAD
 from tpnorm.hf.hub import NameOrDir
-from tpnorm.hf.verify import check_model
+from tpnorm.hf.stages import Stages
 from tpnorm.models.adapters import ALL_LINEAR, NamedLinear, add_lora, ends_with, named_linears
 from tpnorm.models.config import differences
 from tpnorm.models.decoder import Decoder
 from tpnorm.ops.checks import check_integer, check_number
 from tpnorm.parallel.agreement import Peers
+from tpnorm.parallel.pipelining import PPGroup
 from tpnorm.parallel.state import Entry, full_state_dict, load_full_state_dict
 from tpnorm.torch_internals import unwrap
 
@@ -91,13 +92,9 @@ def _adapted(model: Decoder) -> list[NamedLinear]:
     return [named for named in named_linears(model) if named.linear.lora is not None]
 
 
-def _config_fields(model: Decoder, adapted: list[NamedLinear], base: BaseModel) -> dict[str, Any]:
-    """The fields of adapter_config.json. It raises if PEFT's format cannot hold what trains."""
-    if not adapted:
-        raise ValueError("the model has no adapter to save: call add_lora")
-    settings = {(named.linear.lora.rank, named.linear.lora.alpha) for named in adapted}
-    if len(settings) > 1:
-        raise ValueError(f"the adapters must have one rank and alpha, got {sorted(settings)}")
+def _settings_by_projection(model: Decoder) -> dict[str, tuple[int, float] | None]:
+    """Each projection's rank and alpha, if it has a pair. It raises if anything else trains."""
+    adapted = _adapted(model)
     in_adapters = {id(p) for named in adapted for p in named.linear.lora.parameters()}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad and id(parameter) not in in_adapters:
@@ -105,9 +102,23 @@ def _config_fields(model: Decoder, adapted: list[NamedLinear], base: BaseModel) 
                 f"{name} trains too, and an adapter would lose that: use merge_lora and "
                 "save_pretrained"
             )
-    names = [name for named in adapted for name in _pair_names(named)]
+    found: dict[str, Any] = {name: None for named in named_linears(model) for name in named.names}
+    for named in adapted:
+        found |= dict.fromkeys(
+            _pair_names(named), (named.linear.lora.rank, named.linear.lora.alpha)
+        )
+    return found
+
+
+def _config_fields(
+    everywhere: dict[str, tuple[int, float] | None], base: BaseModel
+) -> dict[str, Any]:
+    """The fields of adapter_config.json, for the result of `_settings_by_projection`."""
+    names = [name for name, pair in everywhere.items() if pair is not None]
+    settings = set(filter(None, everywhere.values()))
+    if len(settings) > 1:
+        raise ValueError(f"the adapters must have one rank and alpha, got {sorted(settings)}")
     kinds = {name.rpartition(".")[2] for name in names}
-    everywhere = [name for named in named_linears(model) for name in named.names]
     # Short targets such as "q_proj" would take in every layer's, and a vision tower's.
     by_kind = names == [name for name in everywhere if name.rpartition(".")[2] in kinds]
     by_kind &= not base.reads_images
@@ -147,17 +158,24 @@ def save(
     dtype: torch.dtype | None,
     tokenizer_from: NameOrDir | None,
     run_id: str | None = None,
+    *,
+    other_stages: Sequence[Decoder] = (),
+    pp_group: PPGroup = None,
 ) -> None:
     """See `Llama.save_adapter`. The trainer knows its own files again by `run_id`."""
-    peers, base = Peers.of(model), model._adapter_base
-    check_model(model, peers)
-    if _checksums(model) != base.checksums:  # as after a merge, or after training those weights
+    stages = Stages(model, other_stages, pp_group)
+    peers, base, models = stages.peers, model._adapter_base, cast(list[Any], stages.models)
+    has_changed = any([_checksums(stage) != stage._adapter_base.checksums for stage in models])
+    if any(stages.gather(has_changed)):  # as after a merge, or after training those weights
         base = BaseModel()
-    adapted = _adapted(model)
+    adapted = [named for stage in models for named in _adapted(stage)]
+    if not any(stages.gather(bool(adapted))):
+        raise ValueError("the model has no adapter to save: call add_lora")
     with peers.agreeing():
         export.check_arguments(directory, dtype)
-        fields = _config_fields(model, adapted, base)
-    tensors = _tensors(adapted, base, dtype)
+        own = [_settings_by_projection(stage) for stage in models]
+    fields = _config_fields(stages.merge(own), base)
+    tensors = stages.collect(_tensors(adapted, base, dtype))
     with (
         export.staging(peers, directory, ADAPTER_CONFIG, fields, tokenizer_from) as new,
         peers.agreeing(),
@@ -216,15 +234,20 @@ def _is_unchanged(entry: Entry, stored: Any) -> bool:
 def _read_pairs(
     path: Path, model: Decoder, fields: Mapping[str, Any], stack: ExitStack
 ) -> dict[str, dict[str, Tensor]]:
-    """A and B by the projection's name, once all are seen to fit the model and the settings."""
+    """A and B by the projection's name, once all are seen to fit the model and the settings.
+
+    For a stage they are those of the whole model.
+    """
+    whole = model if model.stage is None else Decoder(model._built_from, device="meta")
     rank, weights = fields["r"], {entry.name: entry for entry in files.base_entries(model)}
     embedding = weights.get("embedding.weight")
-    tables = {EMBEDDING: embedding, HEAD: weights.get("head.weight", embedding)}
+    head = embedding if model._built_from.tie_word_embeddings else weights.get("head.weight")
+    tables = {EMBEDDING: embedding, HEAD: head}
     if not path.is_file():
         raise FileNotFoundError(f"{path.parent} has no {path.name}. Pickled weights are not read")
     shapes = {
         name: {"A": (rank, named.linear.in_features), "B": (rows, rank)}
-        for named in named_linears(model)
+        for named in named_linears(whole)
         for name, rows in zip(named.names, named.parts, strict=True)
     }
     pairs: dict[str, dict[str, Tensor]] = {}
@@ -232,8 +255,8 @@ def _read_pairs(
         name = pretrained.language_model_name(key.removeprefix(_PREFIX))
         if name is None:  # a vision tower has no part in the results for text
             continue
-        if table := tables.get(name):  # from PEFT's save_embedding_layers
-            if _is_unchanged(table, stored):
+        if name in tables:  # from PEFT's save_embedding_layers. Another stage may have it
+            if (table := tables[name]) is None or _is_unchanged(table, stored):
                 continue
             raise ValueError(
                 f"{key} in {path} differs from the model's, and an adapter here cannot change the "
@@ -268,7 +291,8 @@ def load(model: Decoder, directory: NameOrDir, overrides: Mapping[str, Any] | No
         rank, alpha = fields["r"], fields["lora_alpha"]
         if fields.get("use_rslora"):  # whose scale is alpha / sqrt(rank)
             alpha *= rank**0.5
-        if differing := adapted and {n for s in adapted for n in _pair_names(s)} ^ pairs.keys():
+        wanted = pairs.keys() & {name for named in named_linears(model) for name in named.names}
+        if differing := adapted and {n for s in adapted for n in _pair_names(s)} ^ wanted:
             raise ValueError(f"only one of the model and {folder} adapts {min(differing)}")
         for named in adapted:
             if (had := named.linear.lora.rank) != rank:

@@ -11,7 +11,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -23,13 +23,14 @@ from tpnorm.hf import files, pretrained, tokenizer
 from tpnorm.hf.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, INDEX, WEIGHTS
 from tpnorm.hf.hub import NameOrDir, resolve
 from tpnorm.hf.lock import locked
-from tpnorm.hf.verify import check_model
+from tpnorm.hf.stages import Stages
 from tpnorm.layers.lora import LowRank
 from tpnorm.models.config import LlamaConfig
 from tpnorm.models.decoder import Decoder
 from tpnorm.models.families import Family, family_of, to_hugging_face
 from tpnorm.ops.checks import check_flags, check_integer
 from tpnorm.parallel.agreement import Peers
+from tpnorm.parallel.pipelining import PPGroup
 from tpnorm.parallel.state import Entry, gather_whole
 
 MAX_SHARD_BYTES = 2**31
@@ -194,23 +195,34 @@ def save(
     max_shard_bytes: int = MAX_SHARD_BYTES,
     run_id: str | None = None,
     stack_experts: bool = False,
+    *,
+    other_stages: Sequence[Decoder] = (),
+    pp_group: PPGroup = None,
 ) -> None:
     """See `Llama.save_pretrained`. The trainer knows its own files again by `run_id`."""
-    peers = Peers.of(model)
-    check_model(model, peers)
-    entries = {entry.name: entry for entry in files.base_entries(model)}
+    stages = Stages(model, other_stages, pp_group)
+    peers = stages.peers
     with peers.agreeing():
+        by_stage = [files.base_entries(stage) for stage in stages.models]
+        entries = {entry.name: entry for of_stage in by_stage for entry in of_stage}
         check_arguments(directory, dtype)
         check_integer("max_shard_bytes", max_shard_bytes)
         check_flags(stack_experts=stack_experts)
-        if any(isinstance(module, LowRank) for module in model.modules()):
+        if any(
+            isinstance(module, LowRank) for stage in stages.models for module in stage.modules()
+        ):
             raise ValueError("the model has an adapter: call save_adapter, or merge_lora first")
-        fields = _config_fields(model.config, dtype or next(iter(entries.values())).tensor.dtype)
+    sizes = stages.merge(
+        [
+            {e.name: (math.prod(e.layout.shape), dtype or e.tensor.dtype) for e in of_stage}
+            for of_stage in by_stage
+        ]
+    )
+    with peers.agreeing():
+        fields = _config_fields(model.config, next(iter(sizes.values()))[1])
         split = files.require("huggingface_hub").split_state_dict_into_shards_factory(
-            entries,
-            get_storage_size=lambda e: (
-                math.prod(e.layout.shape) * (dtype or e.tensor.dtype).itemsize
-            ),
+            sizes,
+            get_storage_size=lambda size: size[0] * size[1].itemsize,
             filename_pattern="model{suffix}.safetensors",
             max_shard_size=max_shard_bytes,
         )
@@ -218,8 +230,9 @@ def save(
     weight_map: dict[str, str] = {}
     with staging(peers, directory, CONFIG, fields, tokenizer_from) as new:
         for file, names in split.filename_to_tensors.items():
-            in_file = [entries[name] for name in names]
-            tensors = _gather_shard(in_file, family, dtype, peers.first, stack_experts)
+            in_file = [entries[name] for name in names if name in entries]
+            tensors = _gather_shard(in_file, family, dtype, stages.leads, stack_experts)
+            tensors = stages.collect(tensors)
             weight_map |= dict.fromkeys(tensors, file)
             with peers.agreeing():
                 if peers.first:

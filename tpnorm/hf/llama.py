@@ -1,7 +1,7 @@
 """The public model: the decoder, with loading and exporting."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ from tpnorm.layers.lora import LowRank
 from tpnorm.models.decoder import Decoder
 from tpnorm.parallel.agreement import Peers
 from tpnorm.parallel.group import Group, TPGroup, as_group
+from tpnorm.parallel.pipelining import PPGroup
 
 
 def _loading_device(device: Device, group: Group) -> torch.device:
@@ -133,14 +134,27 @@ class Llama(Decoder):
         dtype: torch.dtype | None = None,
         max_shard_bytes: int = export.MAX_SHARD_BYTES,
         tokenizer_from: str | os.PathLike[str] | None = None,
+        other_stages: Sequence[Decoder] = (),
+        pp_group: PPGroup = None,
     ) -> None:
         """Write a folder that transformers loads. All ranks must call it, FSDP2's too.
 
         The first rank writes, and holds one file's tensors at a time. `tokenizer_from` is a hub
         name or a folder, whose tokenizer and generation config are copied. If transformers would
         make another model or tokenizer of the files, all ranks raise and the folder stays as it is.
+
+        A pipeline's stages write one folder together: this one, the `other_stages` of this rank,
+        and those of the other ranks of `pp_group`.
         """
-        export.save(self, directory, dtype, tokenizer_from, max_shard_bytes)
+        export.save(
+            self,
+            directory,
+            dtype,
+            tokenizer_from,
+            max_shard_bytes,
+            other_stages=other_stages,
+            pp_group=pp_group,
+        )
 
     def save_adapter(
         self,
@@ -148,9 +162,16 @@ class Llama(Decoder):
         *,
         dtype: torch.dtype | None = None,
         tokenizer_from: str | os.PathLike[str] | None = None,
+        other_stages: Sequence[Decoder] = (),
+        pp_group: PPGroup = None,
     ) -> None:
-        """Write the adapter of `add_lora` as a folder that PEFT loads. All ranks must call it."""
-        adapter.save(self, directory, dtype, tokenizer_from)
+        """Write the adapter of `add_lora` as a folder that PEFT loads. All ranks must call it.
+
+        The options are those of `save_pretrained`.
+        """
+        adapter.save(
+            self, directory, dtype, tokenizer_from, other_stages=other_stages, pp_group=pp_group
+        )
 
     def load_adapter(
         self, directory: str | os.PathLike[str], *, overrides: Mapping[str, Any] | None = None

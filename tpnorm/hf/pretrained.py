@@ -18,7 +18,7 @@ from tpnorm.models.decoder import Decoder
 from tpnorm.models.families import Family, family_of, from_hugging_face
 from tpnorm.parallel.agreement import Peers
 from tpnorm.parallel.parameters import as_slices, local_box
-from tpnorm.parallel.state import Entry
+from tpnorm.parallel.state import Entry, entries
 from tpnorm.torch_internals import unwrap
 
 _FLOATS = ("F16", "BF16", "F32", "F64")
@@ -180,6 +180,13 @@ def read_local(entry: Entry, *sources: Any) -> Tensor:
     return local
 
 
+def _is_untied_by(overrides: Mapping[str, Any], folder: Path) -> bool:
+    """Whether the folder's embeddings are tied, and `overrides` gives the head a copy of them."""
+    others = {name: value for name, value in overrides.items() if name != "tie_word_embeddings"}
+    unties = overrides.get("tie_word_embeddings") is False
+    return unties and read_config(folder, {**WITHOUT_DROPOUT, **others}).tie_word_embeddings
+
+
 @torch.no_grad()
 def load_weights(model: Decoder, folder: Path, overrides: Mapping[str, Any] | None = None) -> None:
     """Fill a `Llama`, also under FSDP2. All its ranks must call this; each reads only its slices.
@@ -195,13 +202,18 @@ def load_weights(model: Decoder, folder: Path, overrides: Mapping[str, Any] | No
             family = family_of(files.read_json(folder / CONFIG))
             stacked = any(name.endswith(".experts.gate_up_proj") for name in tensors)
             tensors = _respelt(folder, tensors, family, stacked)
-            parts = [files.parts(entry, family, stacked=stacked) for entry in targets]
+            of_all_stages = (
+                () if model.stage is None else entries(Decoder(model._built_from, device="meta"))
+            )
+            parts = [files.parts(e, family, stacked=stacked) for e in (*of_all_stages, *targets)]
             shapes = {name: shape for of_entry in parts for name, shape in of_entry.items()}
+            if EMBEDDING in tensors and _is_untied_by(overrides or {}, folder):
+                tensors.setdefault(HEAD, tensors[EMBEDDING])
             if HEAD not in shapes and HEAD in tensors:  # a tied weight may have either name
                 tensors.setdefault(EMBEDDING, tensors[HEAD])
                 shapes[HEAD] = shapes[EMBEDDING]
             _check_fit(folder, tensors, shapes)
-            if model.head is None and HEAD in tensors:
+            if model._built_from.tie_word_embeddings and HEAD in tensors:
                 tied = next(e for e in targets if EMBEDDING in files.parts(e, family))
                 if not read_local(tied, tensors[HEAD]).equal(read_local(tied, tensors[EMBEDDING])):
                     raise ValueError(
@@ -215,6 +227,6 @@ def load_weights(model: Decoder, folder: Path, overrides: Mapping[str, Any] | No
                     "model's values in `overrides`"
                 )
         with peers.agreeing():
-            for entry, names in zip(targets, parts, strict=True):
-                sources = [tensors[name] for name in names]
+            for entry in targets:
+                sources = [tensors[name] for name in files.parts(entry, family, stacked=stacked)]
                 unwrap(entry.tensor).copy_(read_local(entry, *sources))

@@ -138,10 +138,17 @@ def check_model(model: Decoder, peers: Peers) -> None:
                 "model from the changed config"
             )
         layout: Any = {"sequence_parallel": model.sequence_parallel, "seq_dim": model.seq_dim}
-        built = Decoder(model._built_from, tp_group=model._group, device="meta", **layout)
+        built = Decoder(
+            model._built_from, tp_group=model._group, device="meta", stage=model.stage, **layout
+        )
         if difference := next(_differences(model, built), None):
             raise ValueError(f"the export would be another model: {difference}. {_WAY_OUT}")
     has_hooks = any(peers.gather(any(_users_code(model))))  # some ranks may have none
+    if has_hooks and model.stage is not None:
+        raise ValueError(
+            "a stage cannot run alone to show that its forward hooks, or a `forward` that was "
+            f"assigned to a module, leave the logits as they are. {_WAY_OUT}"
+        )
     if has_hooks and any(peers.gather(_hooks_change_logits(model))):
         raise ValueError(
             "the export would be another model: a forward hook, or a `forward` that was assigned "

@@ -20,6 +20,7 @@ from tpnorm.ops import checks
 from tpnorm.parallel.agreement import assert_ranks_agree
 from tpnorm.parallel.guard import check_equal_shards
 from tpnorm.parallel.layout import sharding_of
+from tpnorm.parallel.pipelining import refuse_cut_sequences
 from tpnorm.torch_internals import call_is_observed
 
 _NO_COMPILING = (
@@ -96,6 +97,8 @@ class Schedule:
         if torch.compiler.is_compiling():
             _refuse_compiling()
         self._check(x, residual)
+        if mixers := [s.block for s in steps if getattr(s.block.sublayer, "mixes_tokens", False)]:
+            refuse_cut_sequences(x, mixers[0])
         obstacles = [self._obstacle(step.block) for step in steps]
         cut = choose_cut(x, self._group, self.seq_dim)
         if cut is None:

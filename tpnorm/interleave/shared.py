@@ -16,6 +16,7 @@ from tpnorm.fused.matmul import MainGradMatmul, Matmul, add_matmul_, token_rows
 from tpnorm.interleave.wgrad_stream import Job, WgradStream, may_write_in_background
 from tpnorm.ops.backend import quick_apply
 from tpnorm.parallel.parameters import Description
+from tpnorm.parallel.pipelining import in_input_pass
 from tpnorm.torch_internals import backward_will_run, parameter_slots, running_backward
 
 
@@ -165,4 +166,4 @@ def link_wgrads(
     }
     if not trained or not torch.is_grad_enabled():
         return None
-    return _finish_wgrads(list(trained), beside.detach(), *trained.values())
+    return _finish_wgrads(list(trained), beside.detach(), *map(in_input_pass, trained.values()))

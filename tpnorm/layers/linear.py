@@ -1,6 +1,7 @@
 """Column- and row-parallel linear layers. As in Megatron, each runs its own collectives."""
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypedDict, Unpack
 
@@ -25,8 +26,9 @@ from tpnorm.parallel.group import TPGroup, check_even_split
 from tpnorm.parallel.guard import check_equal_shards, check_replicated, guard_forward
 from tpnorm.parallel.layout import Layout, Packing
 from tpnorm.parallel.parameters import add_parameter, init_random, to_local
+from tpnorm.parallel.pipelining import in_input_pass
 from tpnorm.parallel.reduction import stand_ins
-from tpnorm.torch_internals import unwrap
+from tpnorm.torch_internals import PIPELINING, saved_tensor_hook, unwrap
 
 
 class LinearOptions(TypedDict, total=False):
@@ -196,6 +198,10 @@ class _Linear(ParallelModule):
         matmul, weight = self._matmul(x)
         guard_forward(self)
         self._compare_ranks(x)
+        if not torch.compiler.is_compiling() and PIPELINING in sys.modules:
+            # Only a plain wgrad can wait for the weight pass. A checkpoint would recompute there.
+            is_plain = type(matmul) is Matmul and x.around is None and saved_tensor_hook() is None
+            weight = weight if is_plain else in_input_pass(weight)
         call = LinearCall(matmul, self._wire, x.recompute, x.gate)
         if x.around is not None:
             return x.around(function, x.tensor, weight, bias, call, *x.sources)
@@ -282,7 +288,9 @@ class ColumnParallelLinear(_Linear):
     def local_bias(self) -> Tensor | None:
         """Return the bias of this rank's output features."""
         bias = self.bias
-        return to_local(bias) if bias is not None and torch.compiler.is_compiling() else bias
+        if torch.compiler.is_compiling():
+            return to_local(bias)
+        return in_input_pass(bias) if PIPELINING in sys.modules else bias
 
 
 class RowParallelLinear(_Linear):

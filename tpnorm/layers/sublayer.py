@@ -1,5 +1,6 @@
 """The protocol of a sublayer: a column-parallel linear, some work, and a row-parallel linear."""
 
+import sys
 from typing import Any, TypedDict, Unpack
 
 import torch
@@ -12,6 +13,8 @@ from tpnorm.layers.linear import ColumnParallelLinear, RowParallelLinear
 from tpnorm.ops import checks
 from tpnorm.ops.token_layout import TokenLayout
 from tpnorm.parallel.collectives import pad_end
+from tpnorm.parallel.pipelining import refuse_cut_sequences
+from tpnorm.torch_internals import PIPELINING
 
 
 class TokenOptions(TypedDict, total=False):
@@ -89,6 +92,8 @@ class Sublayer(nn.Module):
             x = as_activation(x)
         layout = None
         if self.mixes_tokens:
+            if not torch.compiler.is_compiling() and PIPELINING in sys.modules:
+                refuse_cut_sequences(x.tensor, _placed(self))
             layout = layout_for(
                 self,
                 x.tensor,
@@ -119,11 +124,16 @@ def _column_in(sublayer: Sublayer) -> ColumnParallelLinear:
     raise TypeError(f"{type(sublayer).__name__}.linears() must begin with a ColumnParallelLinear")
 
 
+def _placed(sublayer: Sublayer) -> ParallelModule:
+    """Return the module that knows how the sublayer's tokens are split."""
+    return sublayer if isinstance(sublayer, ParallelModule) else _column_in(sublayer)
+
+
 def run_inner(sublayer: Sublayer, features: Any, layout: TokenLayout | None) -> Any:
     """Run `inner` without the tokens that only fill the ranks' shards, and give those zeros."""
     if layout is None:
         return sublayer.inner(features, None)
-    seq_dim = (sublayer if isinstance(sublayer, ParallelModule) else _column_in(sublayer)).seq_dim
+    seq_dim = _placed(sublayer).seq_dim
     whole = features.shape[seq_dim]
     if whole == layout.length:
         return sublayer.inner(features, layout)
@@ -151,7 +161,7 @@ def layout_for(
     needs_none = needs_none and cp is None
     if needs_none and getattr(x, "ndim", None) == 3:
         return None
-    placed = sublayer if isinstance(sublayer, ParallelModule) else _column_in(sublayer)
+    placed = _placed(sublayer)
     shape, seq_dim = check_sequences(x, placed.seq_dim), placed.seq_dim
     if needs_none:
         return None

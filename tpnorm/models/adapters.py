@@ -17,6 +17,7 @@ from tpnorm.layers.ungated_mlp import ParallelMLP
 from tpnorm.models.decoder import Decoder
 from tpnorm.models.families import FAMILIES, Family, to_hugging_face
 from tpnorm.ops import checks
+from tpnorm.parallel.parameters import skip_seeds
 from tpnorm.parallel.state import entries
 from tpnorm.torch_internals import FSDP_MARK, WRAPPED_NAMES, child_slots
 
@@ -123,6 +124,22 @@ def _choose(
     return [(named, flags) for named, flags in flagged if any(flags)]
 
 
+def _choose_in_stage(
+    module: nn.Module, found: list[NamedLinear], targets: str | Iterable[str]
+) -> tuple[list[tuple[NamedLinear, list[bool]]], int, int]:
+    """Return what `_choose` does, and the seeds that earlier and later stages draw for adapters."""
+    if not isinstance(module, Decoder) or module.stage is None:
+        return _choose(found, targets), 0, 0
+    whole = named_linears(Decoder(module._built_from, device="meta"))
+    flags_of = {named.path: flags for named, flags in _choose(whole, targets)}
+    chosen = [(named, flags_of[named.path]) for named in found if named.path in flags_of]
+    if next(module.parameters()).is_meta:
+        return chosen, 0, 0
+    paths = [named.path for named in whole]
+    before = sum(path in flags_of for path in paths[: paths.index(found[0].path)])
+    return chosen, before, len(flags_of) - before - len(chosen)
+
+
 def _check_stored(named: NamedLinear) -> None:
     if not isinstance(named.linear.weight, nn.Parameter):
         raise ValueError(f"the weight of {named.path} is computed, so no adapter could merge")
@@ -144,7 +161,7 @@ def add_lora(
     checks.check_integer("rank", rank)
     checks.check_number("alpha", alpha, 1e-30)
     found = named_linears(module)
-    chosen = _choose(found, targets)
+    chosen, before, after = _choose_in_stage(module, found, targets)
     if adapted := [named for named in found if named.linear.lora is not None]:
         raise ValueError(f"{adapted[0].path} has an adapter already: merge_lora first")
     has_ddp = any(isinstance(inner, DistributedDataParallel) for inner in module.modules())
@@ -155,8 +172,10 @@ def add_lora(
     if any(getattr(inner, "fp8_gate_up", False) for inner in module.modules()):
         raise ValueError("fp8_gate_up=True cannot take an adapter, which needs 16-bit inputs")
     module.requires_grad_(False)
+    skip_seeds(before)
     for named, flags in chosen:
         named.linear.set_lora(LowRank(named.linear, named.parts, flags, rank, alpha))
+    skip_seeds(after)
 
 
 def merge_lora(module: nn.Module) -> None:

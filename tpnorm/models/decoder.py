@@ -24,6 +24,8 @@ from tpnorm.layers.sublayer import TokenOptions
 from tpnorm.models.batch import Batch, ReadOut, check_ids
 from tpnorm.models.config import LlamaConfig
 from tpnorm.models.layer import DecoderLayer, add_norm, call_layer
+from tpnorm.models.scheduled import after_stage, before_stage
+from tpnorm.models.stage import as_layer_inputs, check_stage, keep_own_parts, seeded_as_whole
 from tpnorm.ops import checks
 from tpnorm.ops.backend import Backend
 from tpnorm.parallel.collectives import collective, copy_to_group, gather_sequence
@@ -59,6 +61,9 @@ class Decoder(ParallelModule):
     MLPs, and `backend` to every kernel. With `interleave`, two halves of the batch take turns, as
     in `Interleaved`. The ranks of `cp_group` split each row too, and also all pass the same batch.
 
+    With `stage=(index, count)`, it is one stage for `torch.distributed.pipelining`, with only
+    that stage's layers. Only the first has an `embedding`, and only the last a `head`.
+
     `forward` is `prepare`, `embed`, `run_layers` and `read_out`, each of which can be called alone.
     """
 
@@ -68,6 +73,7 @@ class Decoder(ParallelModule):
         *,
         tp_group: TPGroup = None,
         cp_group: TPGroup = None,
+        stage: tuple[int, int] | None = None,
         sequence_parallel: bool = True,
         seq_dim: int = 0,
         main_grad: bool = False,
@@ -86,7 +92,9 @@ class Decoder(ParallelModule):
         check_group_size("num_attention_heads", config.num_attention_heads, self._group.size)
         self._built_from = deepcopy(config)
         self.config, self.backend, self._windows = config, backend, config.sliding_windows()
-        placement, std = self._placement(device, dtype), config.initializer_range
+        self.stage, self._seeds_of_other_stages = check_stage(stage, config), (0, 0)
+        placement = self._placement(device if stage is None else "meta", dtype)
+        std = config.initializer_range
         options = {**placement, "backend": backend}
         linear = {"init_std": std, "main_grad": main_grad, "overlap": overlap, "fp8": fp8}
         mlp = {**linear, "fp8_gate_up": fp8_gate_up}
@@ -105,7 +113,15 @@ class Decoder(ParallelModule):
                 layer.schedule = self._schedule  # type: ignore[assignment]
         self.norm = add_norm(config, True, options)
         self.head = None if config.tie_word_embeddings else Head(*table, init_std=std, **placement)
+        if stage is not None:
+            keep_own_parts(self, options, device)
+            self.register_forward_pre_hook(before_stage, with_kwargs=True)
+            self.register_forward_hook(after_stage, with_kwargs=True)
         context_parallel(self, cp_group)
+
+    def reset_parameters(self) -> None:
+        with seeded_as_whole(self):
+            super().reset_parameters()
 
     def use_main_grad_for_vocabulary(self) -> None:
         """Add the embedding's and the head's gradients into `weight.main_grad` as well.
@@ -114,9 +130,9 @@ class Decoder(ParallelModule):
         """
         if self._group.mesh is not None:
             raise ValueError("use_main_grad_for_vocabulary needs a process group, and not a mesh")
-        self._sharding.main_grad = self.embedding._sharding.main_grad = True
-        if self.head is not None:
-            self.head._sharding.main_grad = True
+        for module in (self, self.embedding, self.head):
+            if module is not None:
+                module._sharding.main_grad = True
 
     def _head_options(self, weight: Tensor) -> HeadOptions:
         """Return the options that the loss and the log-probabilities share."""
@@ -132,6 +148,15 @@ class Decoder(ParallelModule):
             main_grad=weight.__dict__["main_grad"] if self._sharding.main_grad else None,
             labels_are_checked=True,
         )
+
+    def _is_tied(self) -> bool:
+        return self.head is None and (self.stage is None or self.stage.is_last)
+
+    def _refuse_stage(self, method: str, unless: bool = False) -> None:
+        if self.stage is not None and not unless:
+            raise ValueError(
+                f"{method} needs the whole model, and this is stage {self.stage.index}"
+            )
 
     def _device(self) -> torch.device:
         weight = getattr(self.embedding, "weight", None)  # a wrapper may have none
@@ -152,7 +177,7 @@ class Decoder(ParallelModule):
             check_replicated("input_ids", input_ids, group)
             if labels is not None:
                 check_replicated("labels", labels, group)
-        if self.head is None and isinstance(self.embedding, FSDPModule):
+        if isinstance(self.embedding, FSDPModule) and self._is_tied():
             raise ValueError("with tie_word_embeddings, leave the embedding to the root FSDP2 unit")
         batch = Batch(
             input_ids,
@@ -199,6 +224,7 @@ class Decoder(ParallelModule):
     def embed(self, batch: Batch) -> Tensor:
         """Return the embeddings of this rank's tokens."""
         embedding, config = self.embedding, self._built_from
+        self._refuse_stage("embed", unless=embedding is not None)
         if is_plain(embedding, VocabParallelEmbedding):  # whose own check would wait for the GPU
             x = embedding.look_up(batch.input_ids.clamp(0, embedding.num_embeddings - 1))
         else:
@@ -222,7 +248,23 @@ class Decoder(ParallelModule):
 
     def read_out(self, x: Tensor, residual: Tensor | None, batch: Batch) -> LlamaOutput:
         """Run the last norm and the head, and return what `forward` does."""
+        self._refuse_stage("read_out", unless=self.stage is not None and self.stage.is_last)
         return self._run_head(self.norm(x, residual)[0], batch)
+
+    def _run_stage(self, batch: Batch, hidden: Tensor | None, id_checks: list[Any]) -> Any:
+        """Return the residual stream or, on the last stage, the logits or the loss as `[1]`."""
+        assert self.stage is not None
+        is_first = self.stage.is_first
+        inputs = (self.embed(batch), None) if is_first else as_layer_inputs(self, hidden, batch)
+        y, h = self.norm(*self.run_layers(*inputs, batch))
+        for check in id_checks:
+            check.finish()
+        if not self.stage.is_last:
+            return h
+        del inputs, h  # before the head's peak
+        loss, logits = self._run_head(y, batch)
+        # A schedule concatenates its outputs, and detaches them in place, which a view forbids.
+        return logits if loss is None else loss.reshape(1).clone()
 
     def _run_head(self, y: Tensor, batch: Batch) -> LlamaOutput:
         def head(y: Tensor, weight: Tensor) -> Tensor:
@@ -266,6 +308,7 @@ class Decoder(ParallelModule):
         max_length_q: int | None = None,
         max_length_k: int | None = None,
         read_out: ReadOut | None = None,
+        hidden: Tensor | None = None,
     ) -> LlamaOutput:
         """Return the loss if `labels` are given, and else the logits.
 
@@ -282,7 +325,11 @@ class Decoder(ParallelModule):
             read_out: takes the head's place, and its result that of the logits. `log_probs` and
                 `hidden_states` come this way, so that FSDP2 and hooks see them as a call. Its
                 targets are -100 unless the token and the next are real, and of one document.
+            hidden: for a stage after the first, the output of the one before. A stage returns one
+                tensor, as torch's schedules need, and no `LlamaOutput`.
         """
+        if hidden is not None and (self.stage is None or self.stage.is_first):
+            raise ValueError("hidden is for a pipeline's stages after the first")
         tokens: TokenOptions = {
             "attention_mask": attention_mask,
             "position_ids": position_ids,
@@ -292,6 +339,8 @@ class Decoder(ParallelModule):
             "max_length_k": max_length_k,
         }
         batch, id_checks = self._prepare(input_ids, labels, num_items_in_batch, read_out, tokens)
+        if self.stage is not None:
+            return self._run_stage(batch, hidden, id_checks)
         # Unlike a call of `self.read_out`, this frees x and the residual before the head's peak.
         y = self.norm(*self.run_layers(self.embed(batch), None, batch))[0]
         for check in id_checks:  # only now, when the GPU has the layers to work on
@@ -303,6 +352,7 @@ class Decoder(ParallelModule):
 
         The keywords are those of `forward`. Every rank must compute the same loss from the result.
         """
+        self._refuse_stage("hidden_states")
         check_options(self, tokens, TokenOptions)
 
         def read_out(y: Tensor, _weight: Tensor, _targets: Tensor | None) -> Tensor:
@@ -328,6 +378,7 @@ class Decoder(ParallelModule):
         """
         check_options(self, tokens, TokenOptions)
         check_temperature(temperature)
+        self._refuse_stage("log_probs")
         labels = input_ids if labels is None else labels
 
         def read_out(y: Tensor, weight: Tensor, targets: Tensor | None) -> Tensor:

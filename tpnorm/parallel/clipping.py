@@ -1,5 +1,6 @@
 """Gradient clipping by the norm of the unsharded model."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from tpnorm.parallel.group import spans
+from tpnorm.parallel.pipelining import PPGroup, pipeline_group, stages_in, sum_over_stages
 from tpnorm.parallel.state import Entry, check_unknown, entries, gradient_entries
 from tpnorm.torch_internals import devices_served, norms_of, scale_all_, unwrap
 
@@ -53,17 +55,26 @@ def _sum_of_squares(bucket: _Bucket, grads: list[Tensor]) -> Tensor:
 
 
 @torch.no_grad()
-def clip_grad_norm_(module: nn.Module, max_norm: float) -> Tensor:
+def clip_grad_norm_(
+    module: nn.Module | Sequence[nn.Module], max_norm: float, *, pp_group: PPGroup = None
+) -> Tensor:
     """Scale the gradients so that their 2-norm is at most `max_norm`, and return the norm before.
 
     Replicated parameters count once, and the norm is the same on every rank. If it is not finite,
     all gradients become NaN, so that every rank sees an overflow on any of them.
+
+    In a pipeline, `module` is this rank's stage or a list of its stages, and the norm spans
+    `pp_group`.
     """
     if isinstance(max_norm, bool) or not isinstance(max_norm, int | float):
         raise TypeError(f"max_norm must be a number, got {type(max_norm).__name__}")
     if not max_norm >= 0:
         raise ValueError(f"max_norm must be at least 0, got {max_norm}")
-    found = list(entries(module))
+    if isinstance(module, list | tuple) and all(isinstance(part, nn.Module) for part in module):
+        module = nn.ModuleList(module)
+    whole: Any = module
+    found, stages = list(entries(whole)), stages_in(whole)
+    pipeline = pipeline_group(pp_group, stages)
     compared_over = check_unknown(found, gradients=True)
     buckets: dict[_Bucket, list[Tensor]] = {}
     for entry in gradient_entries(found):
@@ -75,10 +86,12 @@ def clip_grad_norm_(module: nn.Module, max_norm: float) -> Tensor:
         )
         bucket = _Bucket(_split_over(entry), averaged_over, grad.dtype, grad.device)
         buckets.setdefault(bucket, []).append(grad)
-    if not buckets:
+    if not buckets and pipeline is None:
         return torch.zeros(())
     squares = [_sum_of_squares(bucket, grads) for bucket, grads in buckets.items()]
-    norm = torch.stack([square.to(squares[0].device) for square in squares]).sum().sqrt()
+    squares = squares or [torch.zeros((), dtype=torch.float64)]
+    total = torch.stack([square.to(squares[0].device) for square in squares]).sum()
+    norm = (total if pipeline is None else sum_over_stages(total, stages, pipeline)).sqrt()
     if not any(bucket.dtype is torch.float64 for bucket in buckets):
         norm = norm.float()
     factor = torch.where(norm.isfinite(), (max_norm / (norm + 1e-6)).clamp(max=1.0), torch.nan)

@@ -1,7 +1,8 @@
 """Creates and initialises shards, and hides whether they are plain tensors or DTensors."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,8 @@ from tpnorm.parallel.plain_shards import guard_state
 from tpnorm.torch_internals import place_like, placement_of, unwrap, version_of
 
 _INIT_BLOCK = 2**22  # elements drawn at a time
+# Inside `seeds_drawn_by`, the names of the parameters on the meta device that would draw a seed.
+_undrawn: ContextVar[list[str]] = ContextVar("undrawn")
 
 
 def to_local(parameter: Any) -> Any:
@@ -124,6 +127,28 @@ def as_slices(box: list[range]) -> tuple[slice, ...]:
     return tuple(slice(span.start, span.stop) for span in box)
 
 
+def _draw_seed() -> int:
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+def skip_seeds(count: int) -> None:
+    """Move torch's generator as far as initialising `count` parameters would."""
+    for _ in range(count):
+        _draw_seed()
+
+
+def seeds_drawn_by(modules: Iterable[Any]) -> int:
+    """Count the seeds that these modules on the meta device would draw on a real one."""
+    names: list[str] = []
+    token = _undrawn.set(names)
+    try:
+        for module in modules:
+            module.reset_parameters()
+    finally:
+        _undrawn.reset(token)
+    return len(names)
+
+
 @torch.no_grad()
 def init_random(module: Any, name: str, fill: Callable[..., Tensor]) -> None:
     """Give a shard its slice of a whole that does not depend on the group size.
@@ -134,8 +159,9 @@ def init_random(module: Any, name: str, fill: Callable[..., Tensor]) -> None:
     parameter, layout = getattr(module, name), module._sharding.layouts[name]
     local = unwrap(parameter)
     if local.is_meta:
+        _undrawn.get([]).append(name)
         return
-    seed = int(torch.randint(2**62, (), device="cpu"))
+    seed = _draw_seed()
     rows, *rest = local_box(parameter, layout, module._sharding.group)
     total, *row_shape = layout.stored_shape
     step = max(1, _INIT_BLOCK // math.prod(row_shape))

@@ -11,6 +11,7 @@ layer starts from what `module.weight` gives just now, and takes the first of th
 All three give the same values and the same gradients. Only the number of all-reduces differs.
 """
 
+import sys
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from torch.autograd.function import BackwardCFunction
 from tpnorm.parallel.group import Group
 from tpnorm.parallel.layout import Sharding
 from tpnorm.parallel.parameters import operand, to_local
+from tpnorm.parallel.pipelining import in_input_pass
 from tpnorm.parallel.scopes import Scope
 from tpnorm.parallel.summation import (
     LateUse,
@@ -32,6 +34,7 @@ from tpnorm.parallel.summation import (
     widened,
 )
 from tpnorm.torch_internals import (
+    PIPELINING,
     backward_will_run,
     hidden_from_selective_checkpointing,
     is_fsdp1_view,
@@ -166,6 +169,12 @@ def _late_stand_in(request: Request, node: Any, backward_pass: int) -> Tensor | 
         return leaf.view_as(leaf)  # as an x_bias, a leaf would be taken for a parameter
 
 
+def _unsummed(tensor: Tensor | None) -> Tensor | None:
+    """Return what to compute with in place of a plain parameter whose gradient needs no sum."""
+    may_be_split = not torch.compiler.is_compiling() and PIPELINING in sys.modules
+    return in_input_pass(tensor) if may_be_split else tensor
+
+
 def existing_stand_ins(
     sharding: Sharding, tensors: Mapping[str, Any]
 ) -> tuple[dict[str, Any], list[Request]]:
@@ -191,7 +200,7 @@ def existing_stand_ins(
         ):
             found[name] = offer.stand_in
         elif sharding.group.mesh is None and not (sharding.reduce_grad and sharding.group.size > 1):
-            found[name] = tensor
+            found[name] = _unsummed(tensor)
         else:
             request = Request(sharding, name, tensor)
             late = None if awaited is None else _late_stand_in(request, *awaited)
@@ -212,7 +221,9 @@ def route_of_replicas(group: Group, summed: bool, owner: str) -> Sharding:
 def stand_ins(sharding: Sharding, tensors: dict[str, Any]) -> dict[str, Any]:
     """Return the local tensors to compute with in place of a layer's replicated `tensors`."""
     if sharding.group.process_group is None:
-        return tensors
+        if torch.compiler.is_compiling() or PIPELINING not in sys.modules:
+            return tensors
+        return {name: in_input_pass(tensor) for name, tensor in tensors.items()}
     found, requests = existing_stand_ins(sharding, tensors)
     if not requests:
         return found
@@ -273,5 +284,5 @@ def x_bias_stand_in(x_bias: Tensor, sharding: Sharding) -> Tensor:
     if not (x_bias.requires_grad and torch.is_grad_enabled()):
         return unwrap(operand(x_bias))
     if not summed:
-        return to_local(x_bias)
+        return to_local(_unsummed(x_bias))
     return new_stand_ins(Summation(sharding.group, widen=[True]), [x_bias])[0]

@@ -7,6 +7,7 @@ parameters. It runs before autograd accumulates, so it holds under gradient accu
 `autograd.grad`, DDP and FSDP2.
 """
 
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -19,7 +20,9 @@ from tpnorm.host_reads import can_read
 from tpnorm.parallel import comm
 from tpnorm.parallel.group import Group
 from tpnorm.parallel.parameters import as_gradient, describe, operand
+from tpnorm.parallel.pipelining import in_input_pass
 from tpnorm.torch_internals import (
+    PIPELINING,
     assert_on_device,
     creation_order,
     hidden_from_selective_checkpointing,
@@ -178,6 +181,8 @@ def new_stand_ins(summation: Summation, parameters: Sequence[Tensor]) -> tuple[T
     """Make one new node, and return its stand-in for each parameter."""
     if torch.compiler.is_compiling():
         return SumGradients.apply(summation, *[operand(p) for p in parameters])
+    if PIPELINING in sys.modules:
+        parameters = [in_input_pass(parameter) for parameter in parameters]
     # A recomputed layer may make stand-ins where its forward got them from a scope.
     with hidden_from_selective_checkpointing():
         return SumGradients.apply(summation, *parameters)

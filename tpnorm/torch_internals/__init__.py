@@ -9,5 +9,6 @@ from tpnorm.torch_internals.collectives import *
 from tpnorm.torch_internals.cuda import *
 from tpnorm.torch_internals.data_parallel import *
 from tpnorm.torch_internals.modules import *
+from tpnorm.torch_internals.pipelining import *
 from tpnorm.torch_internals.sdpa import *
 from tpnorm.torch_internals.tensors import *

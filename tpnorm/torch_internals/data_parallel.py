@@ -34,6 +34,11 @@ def syncs_gradients(unit: FSDPModule) -> bool:
     return all(group.reduce_grads and group.all_reduce_grads for group in _parameter_groups(unit))
 
 
+def forward_dtype(unit: FSDPModule) -> Any:
+    """The `param_dtype` of the unit's mixed precision policy, which may be None."""
+    return unit._get_fsdp_state()._mp_policy.param_dtype
+
+
 def unsynced_gradients(unit: FSDPModule) -> list[Tensor]:
     """What backward passes without that sync have left for a later one to reduce."""
     found = []

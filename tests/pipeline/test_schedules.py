@@ -1,0 +1,192 @@
+"""torch's schedules give the stages of a Llama the results of one process, or are refused."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+import tpnorm
+from tests.parity import assert_same
+from tests.pipeline.pipelines import (
+    MICRO_BATCHES,
+    SCHEDULES,
+    assert_gradients,
+    assert_step,
+    build,
+    grid,
+    schedule_of,
+    shard,
+    step,
+    uneven_batch,
+)
+
+
+def check_with_fsdp(kind, mesh):
+    """Each data-parallel rank takes its own rows, and divides by the count of all targets."""
+
+    def prepare(model):
+        tpnorm.coalesce_grad_reduce(model)
+        shard(model, mesh["dp"])
+
+    whole, stages = build(kind, mesh, prepare=prepare)
+    dp, batch = mesh["dp"], uneven_batch()
+    counted = (batch["labels"] != -100) & (batch["position_ids"] != 0)
+    own = {name: rows.chunk(dp.size())[dp.get_local_rank()] for name, rows in batch.items()}
+    own["num_items_in_batch"] = counted.sum().expand(MICRO_BATCHES)
+    schedule = schedule_of(kind, stages, mesh, lambda loss, _: loss * dp.size(), scale_grads=False)
+    for _ in range(2):  # the second adds to the gradients of the first
+        step(schedule, own)
+        whole(**batch).loss.backward()
+    assert_gradients(stages, whole)
+    norm = tpnorm.clip_grad_norm_(stages, 0.01, pp_group=mesh["pp"])
+    assert_same(norm, torch.nn.utils.clip_grad_norm_(whole.parameters(), 0.01))
+    assert_gradients(stages, whole)
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("kind", SCHEDULES)
+def test_with_tensor_parallelism(kind):
+    mesh = grid(pp=2)
+    assert_step(kind, mesh, *build(kind, mesh, prepare=tpnorm.coalesce_grad_reduce))
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize(("kind", "pp"), [("1f1b", 2), ("interleaved", 2), ("v", 2), ("v", 1)])
+def test_with_fsdp(kind, pp):
+    check_with_fsdp(kind, grid(pp, dp=2))
+
+
+def _with_lora(model):
+    torch.manual_seed(2)
+    tpnorm.add_lora(model, rank=2, alpha=2)
+    for name, parameter in model.named_parameters():
+        if name.endswith(".b"):
+            with torch.no_grad():
+                tpnorm.to_local(parameter).fill_(0.1)
+
+
+GEMMA = {"norm_placement": "sandwich", "qk_norm": True, "scale_embeddings": True}
+WINDOWS = {"sliding_window": 2, "layer_types": ["full_attention"] * 3 + ["sliding_attention"] * 2}
+FEATURES = {
+    "biases": {"fields": {"attention_bias": True, "mlp_bias": True}},
+    "gemma": {"fields": GEMMA | WINDOWS, "prepare": tpnorm.coalesce_grad_reduce},
+    "batch_first": {"seq_dim": 1},
+    "whole_sequences": {"sequence_parallel": False},
+    "interleave": {"interleave": True},
+    "checkpoints": {"prepare": tpnorm.checkpoint_layers},
+    "lora": {"prepare": _with_lora},
+}
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("feature", FEATURES)
+def test_a_split_backward_with_each_feature(feature):
+    mesh = grid(pp=1)  # each rank has both stages, and half of their weights
+    whole, stages = build("v", mesh, tp_group=mesh.get_group("tp"), **FEATURES[feature])
+    if feature == "lora":
+        _with_lora(whole)
+    assert_step("v", mesh, whole, stages)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("kind", ["1f1b", "zero_bubble"])
+def test_dropout_has_the_masks_of_one_process(kind):
+    mesh, batch = grid(pp=2), uneven_batch()
+    whole, stages = build(kind, mesh, {"residual_dropout": 0.3})
+    count = ((batch["labels"] != -100) & (batch["position_ids"] != 0)).sum()
+    schedule = schedule_of(kind, stages, mesh)
+    torch.manual_seed(3)
+    for _ in range(2):
+        for stage in stages:
+            stage.zero_grad()
+        step(schedule, batch)
+    torch.manual_seed(3)
+    for _ in range(2):
+        whole.zero_grad()
+        for rows in torch.arange(len(batch["labels"])).chunk(MICRO_BATCHES):
+            part = {name: values[rows] for name, values in batch.items()}
+            whole(**part, num_items_in_batch=count).loss.backward()
+    assert_gradients(stages, whole)
+
+
+@pytest.mark.ranks(2)
+def test_the_last_stage_gives_logits_without_labels():
+    mesh, ids = grid(pp=2), uneven_batch()["input_ids"]
+    whole, stages = build("1f1b", mesh)
+
+    def loss_fn(logits, targets):
+        return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+    schedule = schedule_of("1f1b", stages, mesh, loss_fn)
+    logits, wanted = schedule.step(input_ids=ids, target=ids), whole(ids).logits
+    loss_fn(wanted, ids).backward()
+    assert_gradients(stages, whole)
+    with torch.no_grad():
+        evaluated = schedule.eval(input_ids=ids, target=ids)
+    if stages[0].stage.is_last:
+        assert_same(logits, wanted)
+        assert_same(evaluated, wanted)
+
+
+@pytest.mark.ranks(2)
+def test_a_float32_residual_passes_between_stages_in_mixed_precision():
+    mesh, policy = grid(pp=1, dp=2), {"param_dtype": torch.bfloat16, "reduce_dtype": torch.float32}
+
+    def prepare(model, casts=False):
+        for layer in model.layers:
+            fully_shard(layer, mesh=mesh["dp"], mp_policy=MixedPrecisionPolicy(**policy))
+        of_root = MixedPrecisionPolicy(**policy, cast_forward_inputs=casts)
+        fully_shard(model, mesh=mesh["dp"], mp_policy=of_root)
+
+    whole, stages = build("v", mesh, {"residual_in_fp32": True}, prepare=prepare)
+    prepare(whole)
+    ids = uneven_batch(rows=MICRO_BATCHES)["input_ids"]
+    losses = step(schedule_of("v", stages, mesh), {"input_ids": ids, "labels": ids})
+    for row in ids.split(1):
+        loss = whole(row, labels=row).loss
+        (loss / MICRO_BATCHES).backward()
+        assert_same(losses.pop(0)[0], loss.detach())
+    assert_gradients(stages, whole, 1e-2)  # the weight pass may add two of them in bfloat16
+
+    _, stages = build("v", mesh, {"residual_in_fp32": True}, prepare=lambda m: prepare(m, True))
+    _assert_refused("cast_forward_inputs=False", schedule_of("v", stages, mesh), uneven_batch())
+
+
+def _assert_refused(message, schedule, batch):
+    with pytest.raises((ValueError, TypeError, RuntimeError)) as raised:
+        step(schedule, batch)
+    assert message in str(raised.value.__cause__ or raised.value)  # torch may wrap it
+
+
+@pytest.mark.ranks(2)
+def test_what_a_schedule_would_get_wrong_is_refused():
+    mesh, batch = grid(pp=1), uneven_batch()
+    _, stages = build("v", mesh)
+    boundaries = torch.tensor([0, 7, 14, 28, 56], dtype=torch.int32, device=batch["labels"].device)
+    for message, wrong in {
+        "6 rows do not divide into 4": uneven_batch(rows=6),
+        "position_ids": batch | {"cu_seq_lens_q": boundaries},
+        "scale_grads=False": batch | {"num_items_in_batch": 20},
+    }.items():
+        _assert_refused(message, schedule_of("v", stages, mesh), wrong)
+    _assert_refused("built with stage=(1, 2)", schedule_of("v", stages[::-1], mesh), batch)
+
+    schedule = schedule_of("v", stages, mesh)
+    with pytest.raises(TypeError, match="every stage needs the whole batch"):
+        schedule.step(batch["input_ids"], target=batch["labels"])
+    schedule = schedule_of("v", stages, mesh)
+    step(schedule, batch)
+    _assert_refused("pad every batch to one shape", schedule, uneven_batch(length=9))
+
+    def shard_layers_alone(model):
+        fully_shard(model.layers[-1], mesh=mesh["dp"])
+
+    def compile_a_layer(model):
+        model.layers[-1].forward = tpnorm.compile_forward(model.layers[-1], backend="eager")
+
+    for message, options in {
+        "fully_shard on the stage too": {"prepare": shard_layers_alone},
+        "compiled code cannot split": {"prepare": compile_a_layer},
+        "scales and splits only `grad`": {"main_grad": True},
+    }.items():
+        _assert_refused(message, schedule_of("v", build("v", mesh, **options)[1], mesh), batch)
