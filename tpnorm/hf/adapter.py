@@ -202,6 +202,39 @@ def _read_settings(path: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
     return fields
 
 
+class SavedAdapter(NamedTuple):
+    """The arguments of `add_lora` that a saved adapter needs, and the base that it names."""
+
+    rank: int
+    alpha: float
+    targets: list[str]
+    base_name: str | None
+
+
+def _rank_and_alpha(fields: Mapping[str, Any]) -> tuple[int, float]:
+    rank, alpha = fields["r"], fields["lora_alpha"]
+    if fields.get("use_rslora"):  # whose scale is alpha / sqrt(rank)
+        alpha *= rank**0.5
+    return rank, alpha
+
+
+def describe_saved(folder: Path, overrides: Mapping[str, Any]) -> SavedAdapter:
+    """Describe the adapter in `folder`, without a model, and without reading its values."""
+    fields, path = _read_settings(folder / ADAPTER_CONFIG, overrides), folder / ADAPTER_WEIGHTS
+    with ExitStack() as stack:
+        keys = [key.removeprefix(_PREFIX) for key in _open_weights(path, stack)]
+    pairs = (_PAIR.fullmatch(pretrained.language_model_name(key) or "") for key in keys)
+    if not (targets := sorted({pair[1] for pair in pairs if pair})):
+        raise ValueError(f"{path} lacks lora_A or lora_B of any linear")
+    return SavedAdapter(*_rank_and_alpha(fields), targets, fields.get("base_model_name_or_path"))
+
+
+def _open_weights(path: Path, stack: ExitStack) -> dict[str, Any]:
+    if not path.is_file():
+        raise FileNotFoundError(f"{path.parent} has no {path.name}. Pickled weights are not read")
+    return pretrained.open_file(path, stack)
+
+
 def _is_named(module: str, names: str | list[str]) -> bool:
     if isinstance(names, str):
         return re.fullmatch(names, module) is not None
@@ -243,15 +276,13 @@ def _read_pairs(
     embedding = weights.get("embedding.weight")
     head = embedding if model._built_from.tie_word_embeddings else weights.get("head.weight")
     tables = {EMBEDDING: embedding, HEAD: head}
-    if not path.is_file():
-        raise FileNotFoundError(f"{path.parent} has no {path.name}. Pickled weights are not read")
     shapes = {
         name: {"A": (rank, named.linear.in_features), "B": (rows, rank)}
         for named in named_linears(whole)
         for name, rows in zip(named.names, named.parts, strict=True)
     }
     pairs: dict[str, dict[str, Tensor]] = {}
-    for key, stored in pretrained.open_file(path, stack).items():
+    for key, stored in _open_weights(path, stack).items():
         name = pretrained.language_model_name(key.removeprefix(_PREFIX))
         if name is None:  # a vision tower has no part in the results for text
             continue
@@ -288,9 +319,7 @@ def load(model: Decoder, directory: NameOrDir, overrides: Mapping[str, Any] | No
     with Peers.of(model).agreeing(), ExitStack() as stack:
         fields = _read_settings(folder / ADAPTER_CONFIG, overrides or {})
         pairs = _read_pairs(folder / ADAPTER_WEIGHTS, model, fields, stack)
-        rank, alpha = fields["r"], fields["lora_alpha"]
-        if fields.get("use_rslora"):  # whose scale is alpha / sqrt(rank)
-            alpha *= rank**0.5
+        rank, alpha = _rank_and_alpha(fields)
         wanted = pairs.keys() & {name for named in named_linears(model) for name in named.names}
         if differing := adapted and {n for s in adapted for n in _pair_names(s)} ^ wanted:
             raise ValueError(f"only one of the model and {folder} adapts {min(differing)}")

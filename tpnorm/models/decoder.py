@@ -64,6 +64,8 @@ class Decoder(ParallelModule):
     With `stage=(index, count)`, it is one stage for `torch.distributed.pipelining`, with only
     that stage's layers. Only the first has an `embedding`, and only the last a `head`.
 
+    In training mode, each token's loss gains `z_loss * logsumexp(logits)^2`.
+
     `forward` is `prepare`, `embed`, `run_layers` and `read_out`, each of which can be called alone.
     """
 
@@ -81,6 +83,7 @@ class Decoder(ParallelModule):
         fp8: bool = False,
         fp8_gate_up: bool = False,
         interleave: bool = False,
+        z_loss: float = 0.0,
         backend: Backend = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -103,6 +106,8 @@ class Decoder(ParallelModule):
             *table, padding_idx=config.pad_token_id, init_std=std, **placement
         )
         checks.check_flags(interleave=interleave)
+        checks.check_number("z_loss", z_loss, 0)
+        self.z_loss = z_loss
         kind = _InterleavedDecoderLayer if interleave else DecoderLayer
         self.layers = nn.ModuleList(
             kind(config, index, options, linear, mlp) for index in range(config.num_hidden_layers)
@@ -273,7 +278,8 @@ class Decoder(ParallelModule):
             if batch.targets is None:
                 return self._whole_logits(y, weight)
             reduction: Any = "mean" if batch.divisor is None else "sum"
-            return loss_of_head(y, weight, batch.targets, self._head_options(weight), reduction)
+            options, z_loss = self._head_options(weight), self.z_loss if self.training else 0.0
+            return loss_of_head(y, weight, batch.targets, options, reduction, z_loss=z_loss)
 
         result = head(y, self.embedding.weight) if self.head is None else self.head(y, head)
         if batch.targets is None or batch.read_out is not None:

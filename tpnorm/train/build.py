@@ -32,7 +32,7 @@ def _prepare_layers(model: Llama, args: Namespace) -> None:
 
 def _on_meta(config: LlamaConfig, args: Namespace, **options: Any) -> Llama:
     options |= {"fp8": args.fp8, "fp8_gate_up": args.fp8_gate_up, "interleave": args.interleave}
-    return Llama(config, device="meta", **options)
+    return Llama(config, device="meta", z_loss=args.z_loss, **options)
 
 
 def build_model(
