@@ -125,6 +125,7 @@ def test_a_run_goes_on_from_an_exported_adapter(tmp_path, tiny, capsys):
     train(2, out, *flags, "--steps", 1, "--tp", 1)
     assert_same_run(train(1, out, *flags, "--steps", 3), want)
     assert "--lora-from is unset, but was the adapter" in refusal(*tiny, *lora, "--out", out)
+    flags += ["--out", tmp_path / "new"]
     assert "only one of the model and" in refusal(*flags, "--lora-targets", "q_proj")
     for more, message in (
         (["--lora-rank", 4], "rank is 2, but --lora-rank is 4"),
