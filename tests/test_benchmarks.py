@@ -131,6 +131,14 @@ def test_batches(tmp_path):
 
 
 @pytest.mark.slow
+def test_context(tmp_path):
+    _, cases = run_tiny("context", tmp_path, "--stack", "one-gpu", "rank-5", "--rounds", "0")
+    for results in cases.values():
+        assert results["rank-5"]["collectives"] == 3
+        assert results["rank-5"]["saved_bytes"] <= 1.3 / 8 * results["one-gpu"]["saved_bytes"]
+
+
+@pytest.mark.slow
 def test_long_rows(tmp_path):
     _, cases = run_tiny("long_rows", tmp_path, "--case", "lora", "rank")
     assert cases["rank"]["tpnorm"]["gradient_gap"] < 0.05

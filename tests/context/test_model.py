@@ -1,5 +1,7 @@
 """A context-parallel Llama gives one process's results, with each of the other features."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -127,6 +129,16 @@ def test_a_compiled_model_reduces_its_gradients():
     compiled = torch.compile(split, fullgraph=True, backend="aot_eager")
     ids, tokens = batch("packed")
     assert_same(step(split, ids, tokens, compiled), step(whole, ids, tokens))
+
+
+@pytest.mark.ranks(2)
+def test_a_sublayer_that_is_put_in_later_must_be_told_of_the_group():
+    whole, split = pair()
+    split.layers[1].attention.sublayer = copy.deepcopy(whole.layers[1].attention.sublayer)
+    with pytest.raises(ValueError, match="this ParallelAttention has no cp_group"):
+        step(split, *batch())
+    tpnorm.context_parallel(split, grid()["cp"])
+    assert_same(step(split, *batch()), step(whole, *batch()))
 
 
 @pytest.mark.ranks(2)

@@ -138,6 +138,7 @@ def check_model(model: Decoder, peers: Peers) -> None:
                 "model from the changed config"
             )
         layout: Any = {"sequence_parallel": model.sequence_parallel, "seq_dim": model.seq_dim}
+        layout["cp_group"] = model._sharding.cp
         built = Decoder(
             model._built_from, tp_group=model._group, device="meta", stage=model.stage, **layout
         )

@@ -13,6 +13,7 @@ from tpnorm.layers.linear import ColumnParallelLinear, RowParallelLinear
 from tpnorm.ops import checks
 from tpnorm.ops.token_layout import TokenLayout
 from tpnorm.parallel.collectives import pad_end
+from tpnorm.parallel.group import Group
 from tpnorm.parallel.pipelining import refuse_cut_sequences
 from tpnorm.torch_internals import PIPELINING
 
@@ -155,9 +156,7 @@ def layout_for(
     """
     described = length is not None or any([value is not None for value in tokens.values()])
     needs_none = token_layout is None and not described and sublayer.sliding_window is None
-    cp = sublayer._sharding.cp if isinstance(sublayer, ParallelModule) else None
-    if cp is not None and (cp.size == 1 or isinstance(token_layout, StripeLayout)):
-        cp = None
+    cp = _group_to_stripe_for(sublayer, token_layout)
     needs_none = needs_none and cp is None
     if needs_none and getattr(x, "ndim", None) == 3:
         return None
@@ -196,6 +195,20 @@ def layout_for(
         raise ValueError(f"length is {layout.length}, but the whole sequence has {whole} tokens")
     layout = layout.with_window(sublayer.sliding_window, x.device)
     return layout if cp is None else StripeLayout(layout, cp, x.device)
+
+
+def _group_to_stripe_for(sublayer: Sublayer, token_layout: TokenLayout | None) -> Group | None:
+    """Return the sublayer's `cp_group`, unless it has none or the layout is already a stripe's."""
+    cp = sublayer._sharding.cp if isinstance(sublayer, ParallelModule) else None
+    is_split = cp is not None and cp.size > 1
+    if not isinstance(token_layout, StripeLayout):
+        return cp if is_split else None
+    if not is_split and sublayer.mixes_tokens:
+        raise ValueError(
+            f"this {type(sublayer).__name__} has no cp_group, but gets one rank's tokens of a "
+            "model that has: call tpnorm.context_parallel on the model after you change its layers"
+        )
+    return None
 
 
 def check_sequences(x: Tensor, seq_dim: int) -> torch.Size:
