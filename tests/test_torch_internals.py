@@ -10,6 +10,7 @@ import functools
 import gc
 import inspect
 import io
+import sys
 import weakref
 from pathlib import Path
 from unittest import mock
@@ -25,7 +26,12 @@ from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint import state_dict as state_dicts
-from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType, fully_shard
+from torch.distributed.fsdp import (
+    FullyShardedDataParallel,
+    MixedPrecisionPolicy,
+    StateDictType,
+    fully_shard,
+)
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.modules import module as global_hooks
 from torch.nn.parallel import DistributedDataParallel
@@ -38,6 +44,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import tpnorm
 from tests.parity import DEVICE, grid, own, randn
+from tests.pipeline import pipelines
 from tpnorm import torch_internals as internals
 
 
@@ -889,3 +896,49 @@ def test_weight_norm_dim():
     layer = torch.nn.utils.parametrizations.weight_norm(nn.Linear(2, 2), dim=1)
     assert internals.weight_norm_dim(layer.parametrizations.weight[0]) == 1
     assert internals.weight_norm_dim(nn.Softmax(1)) is None
+
+
+# Pipelines
+
+
+@pytest.mark.ranks(2)
+def test_forward_dtype():
+    for dtype in (None, torch.bfloat16):
+        policy = MixedPrecisionPolicy(param_dtype=dtype)
+        unit = fully_shard(nn.Linear(4, 4, device=DEVICE), mesh=grid(2)["dp"], mp_policy=policy)
+        assert internals.forward_dtype(unit) is dtype
+
+
+def test_backward_wants():
+    x, weight, seen = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True), []
+    out = x.sin() * weight
+    node = out.grad_fn
+    node.register_prehook(
+        lambda _: seen.append([internals.backward_wants(node, i) for i in (0, 1)])
+    )
+    for wanted in (x, weight):
+        torch.autograd.grad(out.sum(), wanted, retain_graph=True)
+    out.sum().backward()
+    assert seen == [[True, False], [False, True], [True, True]]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("kind", ["interleaved", "v"])
+def test_running_stage_and_stagecall_and_pipelining(kind):
+    modules, calls, x = [nn.Linear(4, 4, device=DEVICE) for _ in range(2)], [], randn(8, 4)
+    modules[1].register_forward_pre_hook(
+        lambda _, args: calls.append((internals.running_stage(), args))
+    )
+    in_loss = []
+
+    def loss_fn(out, _):
+        in_loss.append(internals.running_stage())
+        return out.sum()
+
+    pipelines.schedule_of(kind, modules, pipelines.grid(pp=1), loss_fn).step(x, target=x)
+    assert internals.PIPELINING in sys.modules and internals.running_stage() is None
+    (inference, _), *_, (call, args) = calls
+    assert isinstance(call, internals.StageCall) and inference.inputs is None
+    assert call.module is modules[1] and call.inputs[0] is args[0] is in_loss[-1].inputs[0]
+    assert call.averages_gradients and call.splits_backward == (kind == "v")
+    assert len(call.all_kwargs) == 4 and call.cut_along_first_dimension()[0].equal(x[:2])

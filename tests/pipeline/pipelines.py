@@ -49,7 +49,7 @@ def schedule_of(kind, modules, mesh, loss_fn=lambda loss, _: loss, **options):
 def build(kind, mesh, fields=(), tp_group=None, prepare=lambda model: None, **options):
     """A whole Llama with random weights, and this rank's stages of it. `prepare` gets each."""
     fields = FIELDS | dict(fields)
-    whole = random_llama(None, fields, dtype=options.get("dtype"), fp8=options.get("fp8", False))
+    whole = random_llama(None, fields)
     state, stages = tpnorm.full_state_dict(whole), []
     for stage in own_stages(kind, mesh):
         model = llama(tp_group or mesh["tp"], fields, stage=stage, **options)

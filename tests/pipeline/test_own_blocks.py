@@ -9,7 +9,15 @@ from torch.distributed.pipelining.microbatch import TensorChunkSpec
 
 import tpnorm
 from tests.parity import DEVICE, assert_same, randn, randomise, recording
-from tests.pipeline.pipelines import MICRO_BATCHES, build, grid, schedule_of, step, uneven_batch
+from tests.pipeline.pipelines import (
+    FIELDS,
+    MICRO_BATCHES,
+    build,
+    grid,
+    schedule_of,
+    step,
+    uneven_batch,
+)
 
 HIDDEN = 16
 
@@ -102,8 +110,8 @@ def test_a_split_backward_repeats_no_matmul(prepare):
     assert split["product"] == unsplit["product"]
     assert split["allreduce"] == unsplit["allreduce"]
     assert split["reduce_scatter"] == unsplit["reduce_scatter"]
-    if prepare == "coalesce_grad_reduce":  # three for each of 4 linears in 5 layers, and the head
-        assert split["product"] == MICRO_BATCHES * 3 * (4 * 5 + 1)
+    if prepare == "coalesce_grad_reduce":  # the recording sees one of the head's matmuls
+        assert split["product"] == MICRO_BATCHES * (3 * 4 * FIELDS["num_hidden_layers"] + 1)
         assert split["allreduce"] == MICRO_BATCHES * 2
 
 

@@ -1,5 +1,7 @@
 """torch's schedules give the stages of a Llama the results of one process, or are refused."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -19,6 +21,7 @@ from tests.pipeline.pipelines import (
     step,
     uneven_batch,
 )
+from tpnorm.checkpointing import tiles
 
 
 def check_with_fsdp(kind, mesh):
@@ -93,7 +96,6 @@ def test_a_split_backward_with_each_feature(feature):
 def test_dropout_has_the_masks_of_one_process(kind):
     mesh, batch = grid(pp=2), uneven_batch()
     whole, stages = build(kind, mesh, {"residual_dropout": 0.3})
-    count = ((batch["labels"] != -100) & (batch["position_ids"] != 0)).sum()
     schedule = schedule_of(kind, stages, mesh)
     torch.manual_seed(3)
     for _ in range(2):
@@ -103,9 +105,7 @@ def test_dropout_has_the_masks_of_one_process(kind):
     torch.manual_seed(3)
     for _ in range(2):
         whole.zero_grad()
-        for rows in torch.arange(len(batch["labels"])).chunk(MICRO_BATCHES):
-            part = {name: values[rows] for name, values in batch.items()}
-            whole(**part, num_items_in_batch=count).loss.backward()
+        _by_micro_batch(whole, batch)
     assert_gradients(stages, whole)
 
 
@@ -190,3 +190,43 @@ def test_what_a_schedule_would_get_wrong_is_refused():
         "scales and splits only `grad`": {"main_grad": True},
     }.items():
         _assert_refused(message, schedule_of("v", build("v", mesh, **options)[1], mesh), batch)
+
+
+def _by_micro_batch(whole, batch):
+    """Run backward on each micro-batch in turn, since masks and FP8's scales depend on its rows."""
+    count = ((batch["labels"] != -100) & (batch["position_ids"] != 0)).sum()
+    for rows in torch.arange(len(batch["labels"])).chunk(MICRO_BATCHES):
+        part = {name: values[rows] for name, values in batch.items()}
+        whole(**part, num_items_in_batch=count).loss.backward()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("with_fsdp", [False, True])
+def test_with_context_parallelism(with_fsdp):
+    mesh, batch = grid(pp=1, dp=2), uneven_batch()
+    options = {"prepare": lambda model: shard(model, mesh["dp"])} if with_fsdp else {}
+    whole, stages = build("v", mesh, {"residual_dropout": 0.2}, cp_group=mesh["dp"], **options)
+    torch.manual_seed(3)
+    step(schedule_of("v", stages, mesh), batch)
+    torch.manual_seed(3)
+    _by_micro_batch(whole, batch)
+    assert_gradients(stages, whole)
+
+
+@pytest.mark.ranks(2)
+def test_a_split_backward_in_fp8():
+    mesh, batch = grid(pp=1), uneven_batch(length=8)
+    fields = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 2, "mlp_bias": True}
+    found = []
+    for kind in ("interleaved", "v"):
+        _, stages = build(kind, mesh, fields, fp8=True)
+        step(schedule_of(kind, stages, mesh), batch)
+        found.append(tpnorm.full_grads(stages[1]))
+    assert_same(*found)
+
+
+@pytest.mark.ranks(2)
+def test_a_split_backward_of_tiles():
+    mesh = grid(pp=1)
+    with mock.patch.object(tiles, "tile_tokens", lambda widest, trains: 4):
+        assert_step("v", mesh, *build("v", mesh, prepare=tpnorm.checkpoint_layers))

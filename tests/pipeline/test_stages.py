@@ -1,6 +1,10 @@
 """A stage is built, loaded, clipped and exported as its part of the whole model."""
 
+import contextlib
 import copy
+import io
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -133,3 +137,20 @@ def test_stages_export_the_files_of_the_whole_model(dp, tmp_path):
     whole.save_adapter(theirs)
     assert _contents(ours)["adapter_config.json"] == _contents(theirs)["adapter_config.json"]
     assert_same(*(load_file(folder / "adapter_model.safetensors") for folder in (ours, theirs)), 0)
+
+
+@pytest.mark.ranks(4)
+def test_the_example_has_the_same_losses_at_any_size(tmp_path):
+    pytest.importorskip("safetensors")
+    path = Path(__file__).parents[2] / "examples/pipeline.py"
+    example = {"__name__": "example", "__file__": str(path)}
+    exec(path.read_text(), example)
+    train, example["STEPS"] = example["train"], 2
+    printed, device = [], torch.empty(0, device=DEVICE).device
+    for schedule, mesh in (("1f1b", grid(pp=2, dp=2)), ("zero-bubble", grid(pp=2))):
+        with contextlib.redirect_stdout(io.StringIO()) as out:
+            train(tmp_path / schedule, schedule, mesh, device)
+        printed.append([float(number) for number in re.findall(r"\d+\.\d+", out.getvalue())])
+        assert (tmp_path / schedule / "model.safetensors").exists()
+    assert len(printed[0]) == (4 if mesh.get_rank() == 3 else 0)
+    assert printed[0] == pytest.approx(printed[1], abs=2e-4)  # they have four decimals
