@@ -13,6 +13,7 @@ import tpnorm
 from tests.builders import llama, random_llama
 from tests.context.grids import batch, grid, step
 from tests.parity import DEVICE, assert_same, count, randn, recording
+from tests.pipeline import pipelines
 
 
 def _of_both_replicas(whole):
@@ -59,6 +60,13 @@ def test_on_a_tensor_parallel_mesh_gradients_accumulate(sharded):
         assert_same(step(model, *batch(seed=seed)), step(whole, *batch(seed=seed)))
         if not sharded:  # this swaps the DTensors' insides
             model.double(), whole.double()
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("kind", ["1f1b", "zero_bubble"])
+def test_in_pipeline_stages(kind):
+    mesh = pipelines.grid(pp=2, dp=2)
+    pipelines.assert_step(kind, mesh, *pipelines.build(kind, mesh, cp_group=mesh["dp"]))
 
 
 @pytest.mark.ranks(2)
