@@ -112,6 +112,7 @@ def test_a_trace_that_cannot_be_written_does_not_end_the_run(tmp_path, tiny, cap
 
 def test_a_run_goes_on_from_an_exported_adapter(tmp_path, tiny, capsys):
     """The second run names neither the model nor the tokenizer."""
+    pytest.importorskip("transformers")
     lora = ["--lora-rank", 2, "--lora-alpha", 5, "--lora-targets", "v_proj", "down_proj"]
     first = train(1, tmp_path, *tiny, *lora, "--steps", 3, "--export", tmp_path / "a")
     flags = [*without(tiny, "--model", "--tokenizer"), "--lora-from", tmp_path / "a"]
