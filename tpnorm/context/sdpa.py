@@ -54,8 +54,8 @@ class StripedSdpa(NamedTuple):
         shifted_q = _shifted(q)
         for source, (k, v) in enumerate(keys_values):
             shift = int(self._is_shifted(source))
-            heads = [as_heads(x) for x in (shifted_q if shift else q, k, v)]
-            results = self.kernel.forward(*heads, self.causal, self.scale)
+            queries, keys, values = map(as_heads, (shifted_q if shift else q, k, v))
+            results = self.kernel.forward(queries, keys, values, self.causal, self.scale)
             part, part_lse = (x.movedim(2, 0)[: len(q) - shift] for x in results)
             share = torch.sigmoid(part_lse - lse[shift:])[..., None]
             out[shift:].mul_(1 - share).addcmul_(part, share)
