@@ -9,6 +9,8 @@ from tpnorm.fused.loss import linear_cross_entropy
 from tpnorm.graphs.step import graph_step
 from tpnorm.hf.llama import Llama
 from tpnorm.hf.parallelize.api import parallelize
+from tpnorm.hf.policy import iter_full_weights, lora_disabled
+from tpnorm.hf.trainers import parallel_trainer
 from tpnorm.host_reads import no_host_reads
 from tpnorm.interleave.stacks import Interleaved
 from tpnorm.layers.attention import ParallelAttention
@@ -85,14 +87,17 @@ __all__ = [
     "gather_sequence",
     "geglu",
     "graph_step",
+    "iter_full_weights",
     "layer_norm",
     "linear_cross_entropy",
     "linear_log_probs",
     "load_full_state_dict",
     "local_shards",
+    "lora_disabled",
     "merge_lora",
     "no_host_reads",
     "parallel_add_norm",
+    "parallel_trainer",
     "parallelize",
     "reduce_from_group",
     "reduce_scatter_sequence",
