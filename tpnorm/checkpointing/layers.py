@@ -39,7 +39,7 @@ def checkpoint_layers(model: nn.Module | Sequence[nn.Module], *, offload: bool =
     changes `offload`.
 
     Args:
-        model: a `Llama`, or a list of your own blocks. It is changed in place.
+        model: a `Llama`, a parallelized model, or a list of your blocks. It is changed in place.
         offload: that tensor waits in pinned host memory. On a CPU this changes nothing.
     """
     check_flags(offload=offload)
@@ -61,11 +61,15 @@ def _layers_of(model: Any) -> list[nn.Module]:
         return list(model.layers)
     if isinstance(model, Interleaved):
         return [model]
+    parts = model.modules() if isinstance(model, nn.Module) else ()
+    if parallelized := [part for part in parts if "_for_checkpoint" in vars(part)]:
+        return parallelized
     is_list = isinstance(model, list | tuple | nn.ModuleList | nn.Sequential)
     if not is_list or not all(isinstance(layer, nn.Module) for layer in model):
         raise TypeError(
             f"model must be a tpnorm.Llama or a list of modules, got {type(model).__name__}. Pass "
-            "the Llama itself, not a wrapper around it, or the list of your model's blocks"
+            "the Llama itself, not a wrapper around it, or the list of your model's blocks. For a "
+            "transformers model, call tpnorm.parallelize first"
         )
     return list(model)
 
@@ -86,6 +90,8 @@ class _Checkpoint:
         self.needs_both = False  # a user's layer was seen to read x or the residual elsewhere
 
     def call(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if "_for_checkpoint" in vars(self.layer):  # a layer of a parallelized model
+            forward, args = vars(self.layer)["_for_checkpoint"](forward, args)
         x = args[0] if args else None
         run = self._runner(forward, x)
         if not torch.is_grad_enabled():

@@ -21,7 +21,8 @@ tried on a twin of the model before anything changes.
 | `split_tensor.py`, `rules.py` | `SplitTensor`, and the operations that leave it split |
 | `parameters.py` | Shards the parameters, and gives a running model what it should compute with |
 | `calls.py` | What happens as a call enters and leaves the model |
-| `sublayers.py`, `fusions.py`, `loss.py` | The forwards of split and fused modules |
+| `sublayers.py`, `linears.py` | The forwards of split sublayers and their linears |
+| `fusions.py`, `experts.py`, `rope.py`, `loss.py` | What takes the place of recognised code |
 | `packing.py` | Refuses packed documents that the model would mix |
 | `lora.py` | PEFT's adapters |
 """

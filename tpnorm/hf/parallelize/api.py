@@ -10,6 +10,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from tpnorm.hf.parallelize import calls, fusions, lora, rules  # noqa: F401
+from tpnorm.hf.parallelize.cuts import attribute
+from tpnorm.hf.parallelize.formulas import has_plain_rope, mlp_formula
+from tpnorm.hf.parallelize.rope import forward_with_fused_rope
 from tpnorm.hf.parallelize.loss import causal_lm_loss
 from tpnorm.hf.parallelize.parameters import adopt, place, reader_of
 from tpnorm.hf.parallelize.plan import NOT_RUN, Plan, SublayerPlan, make_plan
@@ -164,7 +167,7 @@ def _apply(
     for module in modules:
         slots = buffer_slots(module)
         slots.update({name: b.to(device) for name, b in slots.items() if b is not None})
-        if next(module.parameters(), None) is not None:
+        if next(module.parameters(), None) is not None and not _is_pretrained_model(module):
             calls.watch_calls(module)
     for norm, formula in plan.norms.items():
         real[norm].__dict__["_formula"] = formula
@@ -175,9 +178,13 @@ def _apply(
     for sublayer, found in plan.sublayers.items():
         _split_sublayer(sublayer, found, plan, group)
 
+    layers = [real[layer] for layer in plan.layers]
+    for layer in layers:
+        layer.__dict__["_for_checkpoint"] = functools.partial(calls.for_checkpoint, group)
     for module in filter(_is_pretrained_model, modules):
         adopt(module, group)
-        module.__dict__["_leaks"] = plan.leaks if real[plan.layers[-1]] in module.modules() else {}
+        is_text_model = layers[-1] in module.modules()
+        calls.watch_model(module, layers[-1] if is_text_model else None, plan.leaks)
     if getattr(model.loss_function, "__name__", None) == "ForCausalLMLoss":
         model.loss_function = functools.partial(causal_lm_loss, model.loss_function)
     if hasattr(type(model), "generate"):
@@ -199,15 +206,11 @@ def _split_sublayer(twin: nn.Module, found: SublayerPlan, plan: Plan, group: Gro
         real[norm].__dict__["_features"], real[norm].__dict__["_group"] = cut.columns[linear], group
         set_forward(real[norm], fusions.split_norm_forward)
     for (part, name), values in cut.attributes.items():
-        setattr(real[part], name, values[group.rank])
+        setattr(real[part], name, attribute(real[part], name, values[group.rank]))
 
-    forward = module.forward
-    if found.gated is not None:
-        columns = [paths[linear] for linear in found.gated.columns]
-        others = {paths[m]: real[m] for m in twin.children() if m not in _roles(found)}
-        module.__dict__["_fused_mlp"] = fusions.FusedMLP(
-            columns, paths[cut.row], found.gated.activation, others
-        )
+    forward = forward_with_fused_rope(module) if has_plain_rope(module) else module.forward
+    if (mlp := mlp_formula(twin)) is not None:
+        fusions.set_mlp_formula(module, mlp)
         forward = types.MethodType(fusions.mlp_forward, module)
     linears = {paths[linear]: real[linear] for linear in _roles(found)}
     module.__dict__["_split"] = SplitSublayer(

@@ -4,14 +4,14 @@ import functools
 import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from tpnorm.hf.parallelize.packing import refuse_leaks
+from tpnorm.hf.parallelize.packing import Leaks, refuse_leaks
 from tpnorm.hf.parallelize.parameters import depth, is_running
-from tpnorm.hf.parallelize.split_tensor import SplitTensor, whole
+from tpnorm.hf.parallelize.split_tensor import SplitTensor, from_own_tokens, own_tokens, whole
 from tpnorm.host_reads import can_read
 from tpnorm.parallel import comm
 from tpnorm.parallel.group import Group
@@ -26,13 +26,49 @@ def watch_calls(module: nn.Module) -> None:
         wrap_call(module, _call)
 
 
+class _Model(NamedTuple):
+    forward: Callable[..., Any]
+    last_layer: nn.Module | None  # None for a model that takes no text, such as a vision tower
+    leaks: Leaks
+
+
+def watch_model(model: Any, last_layer: nn.Module | None, leaks: Leaks) -> None:
+    """`watch_calls` for the model or its backbone, whose `forward` PEFT calls directly."""
+    model.__dict__["_watched"] = _Model(model.forward, last_layer, leaks)
+
+    @functools.wraps(getattr(model.forward, "__func__", type(model).forward))
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        own_forward, last_layer, leaks = self._watched
+        if not is_running():
+            if last_layer is not None:
+                refuse_leaks(self, leaks, args, kwargs)
+            guard_forward(self)
+            if self.training:
+                share_random_state(self)
+        is_checkpointed = last_layer is not None and hasattr(last_layer.forward, "is_checkpointed")
+        if is_checkpointed and torch.is_grad_enabled():  # a recomputation would write to it again
+            if kwargs.get("past_key_values") is not None:
+                raise ValueError("after checkpoint_layers, past_key_values needs torch.no_grad()")
+            kwargs["use_cache"] = False
+        return _call(self, own_forward, args, kwargs)
+
+    model.forward = types.MethodType(forward, model)
+
+
+def for_checkpoint(group: Group, forward: Callable[..., Any], args: Any) -> tuple[Any, Any]:
+    """Return a layer's forward and arguments with this rank's tokens as a plain first argument."""
+    if not (args and isinstance(args[0], Tensor) and args[0].is_floating_point()):
+        return forward, args
+    leading = args[0].shape[:-1]
+
+    def from_plain(local: Tensor, /, *others: Any, **kwargs: Any) -> Any:
+        return forward(from_own_tokens(local, leading, group), *others, **kwargs)
+
+    return from_plain, (own_tokens(args[0], group), *args[1:])
+
+
 def _call(module: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     is_outermost = not is_running()
-    if is_outermost and "_leaks" in vars(module):  # the model or its backbone
-        refuse_leaks(module, module._leaks, args, kwargs)
-        guard_forward(module)
-        if module.training:
-            share_random_state(module)
     depth.calls += 1
     try:
         output = call(*args, **kwargs)

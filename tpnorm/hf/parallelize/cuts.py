@@ -32,9 +32,26 @@ class SublayerCut(NamedTuple):
     row_cut: Cut
     inner: dict[tuple[nn.Module, str], Cut | None]  # the other parameters between those linears
     split_norms: dict[nn.Module, nn.Module]  # each norm across heads, and the linear before it
-    attributes: dict[tuple[nn.Module, str], tuple[int, ...]]  # such as `num_heads`, for each rank
+    attributes: dict[tuple[nn.Module, str], tuple[Any, ...]]  # such as `num_heads`, for each rank
     heads: Cut | None  # of the query heads, if it is cut by heads
     kv_heads: Cut | None
+
+
+class _OwnConfig:
+    """A config with this rank's numbers of heads, for the one module that reads them there."""
+
+    def __init__(self, config: Any, changes: dict[str, int]) -> None:
+        vars(self).update(changes, whole_config=config)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "whole_config":  # as while it is copied
+            raise AttributeError(name)
+        return getattr(self.whole_config, name)
+
+
+def attribute(module: Any, name: str, value: Any) -> Any:
+    """Return what to set for one rank's entry of `SublayerCut.attributes`."""
+    return _OwnConfig(module.config, value) if name == "config" else value
 
 
 class _Units(NamedTuple):
@@ -118,10 +135,10 @@ def _by_heads(
 
 
 def _head_attributes(
-    module: nn.Module, queries: _Units, keys: _Units, with_hidden_size: bool
-) -> dict[tuple[nn.Module, str], tuple[int, ...]]:
-    found = {}
-    widths = _WIDTHS if with_hidden_size else _WIDTHS[:3]
+    module: nn.Module, queries: _Units, keys: _Units, changes_all: bool
+) -> dict[tuple[nn.Module, str], tuple[Any, ...]]:
+    found: dict[tuple[nn.Module, str], tuple[Any, ...]] = {}
+    widths = _WIDTHS if changes_all else _WIDTHS[:3]
     for part in module.modules():
         for units, names in ((queries, _HEADS + widths), (keys, _KV_HEADS + _KV_WIDTHS)):
             for name in names:
@@ -130,6 +147,11 @@ def _head_attributes(
                     found[part, name] = tuple(
                         [value // units.count * len(u) for u in units.by_rank]
                     )
+        if changes_all and "config" in vars(part):
+            found[part, "config"] = tuple(
+                {"num_attention_heads": len(q), "num_key_value_heads": len(k)}
+                for q, k in zip(queries.by_rank, keys.by_rank, strict=True)
+            )
         if "num_key_value_groups" in vars(part):
             pairs = zip(queries.by_rank, keys.by_rank, strict=True)
             found[part, "num_key_value_groups"] = tuple([len(q) // len(k) for q, k in pairs])
@@ -142,7 +164,7 @@ def _complete(
     flow: Dataflow,
     columns: dict[Any, Cut],
     row_cut: Cut,
-    attributes: dict[tuple[nn.Module, str], tuple[int, ...]],
+    attributes: dict[tuple[nn.Module, str], tuple[Any, ...]],
     heads: Sequence[Cut] = (),
 ) -> SublayerCut:
     """Given the cuts of the linears, find those of the other inner parameters."""
@@ -189,12 +211,12 @@ def candidates(module: nn.Module, seen: Run, flow: Dataflow, ranks: int) -> Iter
     width: Any = flow.row.in_features
     counts = _head_counts(module, flow.row)
     if counts is not None and counts[0] >= ranks:
-        for with_hidden_size in (False, True):
+        for changes_all in (False, True):
             for in_parts in (True, False):
                 columns, queries, keys = _by_heads(module, flow, counts, ranks, in_parts)
                 if not columns or not all([linear in columns for linear in flow.second]):
                     continue
-                attributes = _head_attributes(module, queries, keys, with_hidden_size)
+                attributes = _head_attributes(module, queries, keys, changes_all)
                 row_cut = _cut([(queries, width // queries.count)], dim=1)
                 heads = _cut([(queries, 1)]), _cut([(keys, 1)])
                 yield _complete(module, seen, flow, columns, row_cut, attributes, heads)

@@ -23,8 +23,8 @@ _EPS_NAMES = ("eps", "variance_epsilon", "epsilon")
 _CASTS = {"get", "to", "float", "type", "type_as", "contiguous", "size", "dim"}
 _ARITHMETIC = {"add", "radd", "sub", "mul", "rmul", "div", "truediv", "pow", "square"}
 _OF_NORMS = _CASTS | _ARITHMETIC | {"mean", "var", "sqrt", "rsqrt", "layer_norm", "rms_norm"}
-# `trace.run` itself calls the last two.
-OF_GATED_MLPS = _ARITHMETIC | {"get", "linear", "silu", "gelu", "tanh", "chunk", "detach", "clone"}
+_OF_ROPE = _CASTS | {"unsqueeze", "getitem", "chunk", "cat", "neg", "mul", "add"}
+_OF_MLPS = _ARITHMETIC | {"get", "linear", "silu", "gelu", "tanh", "chunk"}
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
@@ -113,11 +113,56 @@ def norm_formula(module: nn.Module, dims: int = 3) -> NormFormula | None:
     return _tried(partial(_norm_formula, module, eps_name, (8, *[3] * (dims - 2), width)))
 
 
-def activation_of(gate: Tensor, up: Tensor, gated: Tensor) -> str | None:
-    """Return the name of the activation for which `gated` is `activation(gate) * up`, if any."""
-    errors = {name: (act(gate) * up - gated).norm() for name, act in ACTIVATIONS.items()}
-    best = min(errors, key=lambda name: float(errors[name]))
-    return None if differs(ACTIVATIONS[best](gate) * up, gated) else best
+class MLPFormula(NamedTuple):
+    """`row(activation(gate) * up)`, by the names of the module's children."""
+
+    columns: tuple[str, ...]  # gate and up, or one linear that gives `[gate | up]`
+    row: str
+    activation: str
+    activation_module: str
+
+
+class _WithoutHooks(nn.Module):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.run = partial(type(module).forward, module)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.run(x)
+
+
+def _mlp_formula(module: nn.Module, linears: Sequence[str], other: str) -> MLPFormula | None:
+    """Try the module with narrow linears, of which the last in `linears` is the row."""
+    *columns, row = linears
+    narrow = {name: nn.Linear(8, 24 // len(columns)) for name in columns} | {row: nn.Linear(12, 8)}
+    x = (torch.randn(4, 5, 8) * torch.logspace(-1, 1, 4)[:, None, None]).requires_grad_()
+    with ExitStack() as stack, Observer() as observer:
+        stack.enter_context(overridden(module, other, _WithoutHooks(getattr(module, other))))
+        for name, value in {**narrow, "training": True}.items():
+            stack.enter_context(overridden(module, name, value))
+        expected = module.forward(x)
+    gate, up = torch.cat([narrow[name](x) for name in columns], -1).chunk(2, -1)
+    results = {name: narrow[row](act(gate) * up) for name, act in ACTIVATIONS.items()}
+    best = min(results, key=lambda name: float((results[name] - expected).detach().norm()))
+    upstream = torch.randn_like(expected)
+    grads = [torch.autograd.grad(y, x, upstream)[0] for y in (results[best], expected)]
+    if not observer.names <= _OF_MLPS or differs(results[best], expected) or differs(*grads):
+        return None
+    return MLPFormula(tuple(columns), row, best, other)
+
+
+def mlp_formula(module: nn.Module) -> MLPFormula | None:
+    """Return the formula of a module that is a gated MLP and nothing else, or None."""
+    children = dict(module.named_children())
+    linears = [name for name, child in children.items() if hasattr(child, "in_features")]
+    others = [name for name in children if name not in linears]
+    if len(linears) not in (2, 3) or len(others) != 1 or list(module.parameters(recurse=False)):
+        return None
+    if list(children[others[0]].parameters()):
+        return None
+    orders = itertools.permutations(linears)
+    found = (_tried(partial(_mlp_formula, module, order, others[0])) for order in orders)
+    return next(filter(None, found), None)
 
 
 class ExpertsFormula(NamedTuple):
@@ -201,3 +246,24 @@ def experts_formula(module: nn.Module) -> ExpertsFormula | None:
     if len(counts) > 1 or list(module.buffers()):
         return None
     return _tried(partial(_experts_formula, module))
+
+
+ROPE = "apply_rotary_pos_emb"
+
+
+def has_plain_rope(module: nn.Module) -> bool:
+    """Whether the module's forward calls a `ROPE` that pairs each head's two halves."""
+    forward: Any = type(module).forward
+    if "forward" in vars(module) or ROPE not in forward.__code__.co_names:
+        return False
+
+    def check() -> bool:
+        heads, (cos, sin) = torch.randn(2, 2, 3, 5, 8), torch.randn(2, 2, 5, 8)
+        first, second = heads.chunk(2, -1)
+        expected = heads * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]
+        operands = [*heads, cos, sin]
+        with Observer() as observer:
+            rotated = forward.__globals__[ROPE](*operands)
+        return observer.names <= _OF_ROPE and not differs(torch.stack(rotated), expected)
+
+    return bool(_tried(check))

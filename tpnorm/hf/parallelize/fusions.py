@@ -1,15 +1,17 @@
 """The forwards that take the place of those which `formulas.py` has recognised."""
 
 import warnings
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from tpnorm.fused.activation import Gate, recompute_norm
 from tpnorm.fused.matmul import autocast_dtype
 from tpnorm.fused.split_norm import split_norm
-from tpnorm.hf.parallelize.formulas import EXPERT_PARAMETERS, NormFormula
+from tpnorm.hf.parallelize.formulas import EXPERT_PARAMETERS, MLPFormula, NormFormula
 from tpnorm.hf.parallelize.linears import Sources, row
 from tpnorm.hf.parallelize.parameters import Cut, own_share, reader_of
 from tpnorm.hf.parallelize.split_tensor import from_own_tokens, has_own_tokens, own_tokens, whole
@@ -86,11 +88,30 @@ def split_norm_forward(module: Any, x: Tensor) -> Tensor:
     )
 
 
-class FusedMLP(NamedTuple):
-    columns: list[str]  # the paths of gate and up, or of the one linear that gives both
-    row: str
-    activation: str
-    others: dict[str, nn.Module]  # such as the activation, which the fused forward does not call
+def set_mlp_formula(module: nn.Module, formula: MLPFormula) -> None:
+    module.__dict__["_formula"] = formula
+    module.__dict__["_activation_class"] = type(getattr(module, formula.activation_module))
+
+
+def can_fuse_activation(module: Any, projected: Tensor | None = None) -> bool:
+    """Whether an MLP's activation is still the one that was recognised. If not, this warns."""
+    activation = getattr(module, module._formula.activation_module)
+    is_same = type(activation) is module._activation_class and not has_own_hooks(activation)
+    if is_same and not isinstance(projected, DTensor):
+        return True
+    if not torch.compiler.is_compiling():
+        warnings.warn(
+            "an MLP's activation runs unfused: its module has hooks or has been replaced, or the "
+            "projection before it returns DTensors",
+            stacklevel=1,
+        )
+    return False
+
+
+def gated(formula: MLPFormula, projected: Sequence[Tensor]) -> Tensor:
+    """Return `activation(gate) * up` from the outputs of the formula's columns."""
+    spec = GatedSpec(formula.activation, uses_triton(projected[0], None))
+    return fused_gate(spec, GatedInputs(*projected))
 
 
 def _is_unobserved(linear: nn.Module) -> bool:
@@ -101,29 +122,19 @@ def _is_unobserved(linear: nn.Module) -> bool:
 
 def mlp_forward(module: Any, /, *args: Any, **kwargs: Any) -> Tensor:
     """A gated MLP that saves only gate and up. It calls a linear that has a hook or an adapter."""
-    mlp: FusedMLP = module._fused_mlp
-    changed = [
-        n for n, m in mlp.others.items() if module.get_submodule(n) is not m or has_own_hooks(m)
-    ]
-    if changed:
-        warnings.warn(
-            f"an MLP runs unfused: its {changed[0]} has hooks or was replaced", stacklevel=1
-        )
-    if changed or len(args) != 1 or kwargs:
+    mlp: MLPFormula = module._formula
+    if len(args) != 1 or kwargs or not can_fuse_activation(module):
         return type(module).forward(module, *args, **kwargs)
-    columns, down = (
-        [module.get_submodule(path) for path in mlp.columns],
-        module.get_submodule(mlp.row),
-    )
+    columns, down = [getattr(module, name) for name in mlp.columns], getattr(module, mlp.row)
     if all(map(_is_unobserved, columns)):
         projected = [joint_columns(columns, args[0])[0]]
     else:
         projected = [linear(args[0]) for linear in columns]
-    spec = GatedSpec(mlp.activation, uses_triton(projected[0], None))
     if len(projected) > 1 or not _is_unobserved(down):
-        return down(fused_gate(spec, GatedInputs(*projected)))
+        return down(gated(mlp, projected))
+    gate = Gate(GatedSpec(mlp.activation, uses_triton(projected[0], None)))
     weight, bias = own_share(down, "weight"), own_share(down, "bias")
-    return row(projected[0], weight, bias, group_of_module(down), Gate(spec))
+    return row(projected[0], weight, bias, group_of_module(down), gate)
 
 
 def experts_forward(module: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:

@@ -19,17 +19,9 @@ from tpnorm.torch_internals import parameter_slots, version_of
 NOT_RUN = "it does not run on text"
 
 
-class GatedMLP(NamedTuple):
-    """A sublayer that is `row(activation(gate) * up)` and nothing else."""
-
-    columns: list[nn.Module]  # gate and up, or one linear that gives `[gate | up]`
-    activation: str
-
-
 class SublayerPlan(NamedTuple):
     cut: SublayerCut
     joint: list[list[nn.Module]]  # columns that read the same tensor, in the order of their calls
-    gated: GatedMLP | None
     shares_heads: bool  # with other layers, through a dict
 
 
@@ -59,29 +51,6 @@ def _layers(module: nn.Module) -> Iterator[nn.Module]:
 def _is_plain_linear(module: nn.Module) -> bool:
     has_own_forward = type(module).forward is not nn.Linear.forward or "forward" in vars(module)
     return not has_own_forward and parameter_slots(module).get("weight") is not None
-
-
-def _gated_mlp(call: Call, seen: Run, cut: SublayerCut) -> GatedMLP | None:
-    columns, last = list(cut.columns), seen.steps[cut.row]
-    is_bare = (
-        len(call.args) == 1
-        and not call.kwargs
-        and seen.observer.names <= formulas.OF_GATED_MLPS
-        and not (cut.inner or cut.second or cut.shared or cut.heads)
-        and all([seen.steps[column].input is seen.given_x for column in columns])
-        and not version_of(seen.given_x) + version_of(last.output)
-        and seen.output is last.output
-        and len(cut.columns[columns[0]].runs[0]) == 3 - len(columns)
-    )
-    for order in (columns, columns[::-1]) if is_bare else ():
-        gate, up = torch.cat([seen.steps[column].output_values for column in order], -1).chunk(
-            2, -1
-        )
-        if gate.shape == last.input.shape and (
-            name := formulas.activation_of(gate, up, last.input_values)
-        ):
-            return GatedMLP(order, name)
-    return None
 
 
 class _Planner:
@@ -185,7 +154,7 @@ class _Planner:
                     by_input.setdefault(seen.steps[column].input, []).append(column)
                 shares_heads = any([tensor.requires_grad for tensor in seen.left_in_mappings()])
                 return SublayerPlan(
-                    cut, list(by_input.values()), _gated_mlp(call, seen, cut), shares_heads
+                    cut, list(by_input.values()), shares_heads
                 )
         raise Unsplittable("no cut by heads or features gives its results")
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tpnorm.checkpointing.override import overridden
-from tpnorm.hf.parallelize.cuts import SublayerCut
+from tpnorm.hf.parallelize.cuts import SublayerCut, attribute
 from tpnorm.hf.parallelize.trace import Call, Dataflow, Run, run
 from tpnorm.hf.parallelize.twin import differs
 from tpnorm.torch_internals import leaves_of
@@ -24,7 +24,7 @@ def _as_rank(cut: SublayerCut, rank: int) -> Iterator[None]:
     """A block in which the sublayer has the attributes and inner parameters of `rank`."""
     with ExitStack() as stack:
         for (module, name), values in cut.attributes.items():
-            stack.enter_context(overridden(module, name, values[rank]))
+            stack.enter_context(overridden(module, name, attribute(module, name, values[rank])))
         for (module, name), its_cut in cut.inner.items():
             if its_cut is not None and module not in cut.split_norms:
                 share = its_cut.take(getattr(module, name), rank)

@@ -68,7 +68,11 @@ def family_of(given: Mapping[str, Any]) -> Family:
     """The family of the language model that the fields of a config.json describe."""
     name = given.get("model_type")
     if not isinstance(name, str) or name not in (*FAMILIES, *_MULTIMODAL):
-        raise ValueError(f"model_type must be one of {[*FAMILIES, *_MULTIMODAL]}, got {name!r}")
+        raise ValueError(
+            f"model_type must be one of {[*FAMILIES, *_MULTIMODAL]}, got {name!r}. To train any "
+            "other model, load it with transformers and call tpnorm.parallelize on it: see "
+            "docs/transformers.md"
+        )
     return FAMILIES[name] if name in FAMILIES else family_of(_MULTIMODAL[name](given))
 
 
