@@ -15,7 +15,7 @@ from tpnorm.compat.transformers import LlamaRMSNorm, patch
 transformers = pytest.importorskip("transformers")
 
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text"]
-FAMILIES += ["olmo2", "phi3", "smollm3"]
+FAMILIES += ["olmo2", "phi3", "smollm3", "granite"]
 
 
 @pytest.fixture(autouse=True)
@@ -128,14 +128,15 @@ def test_transformers_still_initialises_the_norms(family, start):
 
 def test_refusals_change_nothing():
     subclassed, hooked = build("llama"), build("llama")
-    subclassed.model.norm.__class__ = type("Mine", (type(subclassed.model.norm),), {})
+    stock = type(subclassed.model.norm)
+    clamped = {"forward": lambda norm, x: stock.forward(norm, x).clamp(max=1e4)}
+    subclassed.model.norm.__class__ = type("Mine", (stock,), clamped)
     hooked.model.norm.forward = lambda x: x
     for model, message in [
         (subclassed, r"model\.norm is an unknown norm"),
         (hooked, r"model\.norm has had its forward replaced"),
-        (build("llama", hidden_act="relu"), r"mlp\.act_fn is .*ReLU"),
-        (build("phi3", hidden_act="relu"), r"mlp\.activation_fn is .*ReLU"),
-        (build("granite"), "unknown norm or MLP.*Granite"),
+        (build("llama", hidden_act="relu"), "mlp is an unknown .* SiLU or GELU"),
+        (build("phi3", hidden_act="relu"), "mlp is an unknown .* SiLU or GELU"),
         (nn.Linear(2, 2), "no norm or MLP"),
     ]:
         with pytest.raises(ValueError, match=message):

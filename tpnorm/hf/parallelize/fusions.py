@@ -34,7 +34,7 @@ from tpnorm.torch_internals import (
 
 def norm_options(module: Any, x: Tensor) -> NormOptions:
     formula: NormFormula = module._formula
-    weight = parameter_slots(module).get("weight")
+    weight = parameter_slots(module).get("weight", vars(module).get("weight"))
     promotes = formula.promotes and weight is not None
     return NormOptions(
         centered=formula.centered,

@@ -153,9 +153,7 @@ class _Planner:
                 for column in (column for column in cut.columns if column not in cut.second):
                     by_input.setdefault(seen.steps[column].input, []).append(column)
                 shares_heads = any([tensor.requires_grad for tensor in seen.left_in_mappings()])
-                return SublayerPlan(
-                    cut, list(by_input.values()), shares_heads
-                )
+                return SublayerPlan(cut, list(by_input.values()), shares_heads)
         raise Unsplittable("no cut by heads or features gives its results")
 
     def run(self) -> None:
