@@ -10,7 +10,16 @@ from torch.distributed.fsdp import fully_shard
 
 import tpnorm
 from tests.parallelize.compare import BOUND, assert_same_results, packed, pair, small, tiny_batch
-from tests.parity import DEVICE, KINDS, assert_replicated, assert_same, grid, tp_group
+from tests.parity import (
+    DEVICE,
+    KINDS,
+    assert_replicated,
+    assert_same,
+    count,
+    grid,
+    recording,
+    tp_group,
+)
 
 
 @pytest.mark.ranks(2)
@@ -62,6 +71,7 @@ def test_state_clipping_and_the_first_ranks_weights(kind):
     assert_same(tpnorm.full_state_dict(parallel), plain.state_dict(), BOUND)
 
     halved = {name: tensor / 2 for name, tensor in plain.state_dict().items()}
+    parallel.zero_grad()
     twin = copy.deepcopy(parallel)
     for model in (twin, plain):
         model.load_state_dict(halved)
@@ -96,17 +106,15 @@ def _saved_shapes(model, batch):
 
 @pytest.mark.ranks(2)
 def test_what_is_saved_and_sent():
-    from tests.parity import collectives
-
     _, model = pair(small(hidden_size=40, vocab_size=200))
     batch = tiny_batch(DEVICE, rows=2, length=9)
     shapes = _saved_shapes(model, batch)
     assert [s for s in shapes if s[-1:] == (40,)] == [(9, 40)] * 5  # each norm's input
     assert [s for s in shapes if s[-1:] in [(48,), (24,)]] == [(18, 48)] * 2  # gate and up
     assert [s for s in shapes if s[-1:] in [(200,), (100,)]] == [(18, 100)]
-    with tpnorm.no_host_reads(), collectives() as calls:
+    with tpnorm.no_host_reads(), recording() as events:
         model(**batch)
-    assert calls.count("all_gather") == 2 * 2 + 2, calls  # each sublayer, the head and the loss
+    assert count(events, "allgather") == 2 * 2 + 2  # each sublayer, the head and the loss
     tpnorm.checkpoint_layers(model, offload=DEVICE == "cpu")
     assert not [s for s in _saved_shapes(model, batch) if s[-1:] == (48,)]
 

@@ -12,10 +12,10 @@ from torch.distributed.tensor import DTensor
 from tpnorm.hf.parallelize import calls, fusions, lora, rules  # noqa: F401
 from tpnorm.hf.parallelize.cuts import attribute
 from tpnorm.hf.parallelize.formulas import has_plain_rope, mlp_formula
-from tpnorm.hf.parallelize.rope import forward_with_fused_rope
 from tpnorm.hf.parallelize.loss import causal_lm_loss
 from tpnorm.hf.parallelize.parameters import adopt, place, reader_of
 from tpnorm.hf.parallelize.plan import NOT_RUN, Plan, SublayerPlan, make_plan
+from tpnorm.hf.parallelize.rope import forward_with_fused_rope
 from tpnorm.hf.parallelize.sublayers import (
     Role,
     SplitSublayer,
@@ -142,7 +142,7 @@ def _sharded_dims(model: Any, plan: Plan, adapters: dict[Any, Any]) -> dict[Tens
                 wanted.append((None if role.kind == "row" else real[linear].bias, 0))
     wanted += [(p, 0) for experts in plan.experts for p in real[experts].parameters()]
     # Embeddings and the head need no plan: `rules.py` has their lookup and their matmul.
-    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    tables = [real[module] for module in plan.ran if isinstance(module, nn.Embedding)]
     vocabulary = getattr(model.config.get_text_config(), "vocab_size", None)
     head = model.get_output_embeddings()
     head = adapters.get(head, head)

@@ -30,6 +30,7 @@ class Plan:
     """What to do with a model. Its modules are those of the twin."""
 
     twin: Twin
+    ran: set[nn.Module] = field(default_factory=set)
     layers: list[nn.Module] = field(default_factory=list)  # those that run on text
     sublayers: dict[nn.Module, SublayerPlan] = field(default_factory=dict)
     norms: dict[nn.Module, formulas.NormFormula] = field(default_factory=dict)
@@ -63,7 +64,7 @@ class _Planner:
         plan = getattr(twin.model, "tp_plan", None) or {}
         self.rowwise = [pattern for pattern, style in plan.items() if style.startswith("rowwise")]
         self.calls: dict[nn.Module, Call] = {}
-        self.ran: set[nn.Module] = set()
+        self.ran = self.plan.ran
         self.owners: dict[nn.Module, nn.Module] = {}  # the sublayer that each linear belongs to
         self.failures: dict[nn.Module, Unsplittable] = {}
         self.is_busy = False
