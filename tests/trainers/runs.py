@@ -91,4 +91,8 @@ def assert_same_logs(got, want, skipped=()):
         assert ours.keys() == theirs.keys()
         for name in ours:
             if not name.endswith((*_UNCOMPARED, *skipped)):
-                assert ours[name] == pytest.approx(theirs[name], rel=2e-4, abs=2e-5), (name, ours)
+                assert ours[name] == pytest.approx(theirs[name], rel=2e-4, abs=2e-5), (
+                    name,
+                    ours,
+                    theirs,
+                )

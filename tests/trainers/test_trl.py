@@ -28,8 +28,9 @@ def _lora(**options):
         (2, "gemma2", {"packing": True, "max_length": 48, "eval_strategy": "steps"}),
         (2, "mixtral", {"loss_type": "dft"}),
         (4, "llama", {"gradient_accumulation_steps": 2}),
+        pytest.param(2, "llama", {"activation_offloading": True}, marks=pytest.mark.gpu),
     ],
-    ids=["soft-cap", "experts", "replicas"],
+    ids=["soft-cap", "experts", "replicas", "offloading"],
 )
 def test_sft(world, family, options, tmp_path):
     source, data = runs.save_model(tmp_path / "model", family), _table("prompt", "completion")
