@@ -16,7 +16,7 @@ from tpnorm.train.data.tokenizer import ByteTokenizer
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-UNDER_TORCHRUN = ("parallelism.md", "context-parallelism.md", "huggingface.md")
+UNDER_TORCHRUN = ("parallelism.md", "context-parallelism.md", "huggingface.md", "transformers.md")
 
 
 def _blocks(page, languages):
@@ -90,6 +90,13 @@ def test_the_hugging_face_samples_run(beside_a_tiny_model):
     with contextlib.chdir(beside_a_tiny_model):
         _run_page("huggingface.md")
         assert Path("tuned/model.safetensors").exists() and Path("tuned/tokenizer.json").exists()
+
+
+@pytest.mark.ranks(2)
+def test_the_transformers_sample_runs(beside_a_tiny_model):
+    with contextlib.chdir(beside_a_tiny_model):
+        assert _run_page("transformers.md")["model"].whole_sublayers == {}
+        assert Path("plain/model.safetensors").exists()
 
 
 def test_the_trainer_takes_every_command(monkeypatch):

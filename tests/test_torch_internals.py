@@ -942,3 +942,35 @@ def test_running_stage_and_stagecall_and_pipelining(kind):
     assert call.module is modules[1] and call.inputs[0] is args[0] is in_loss[-1].inputs[0]
     assert call.averages_gradients and call.splits_backward == (kind == "v")
     assert len(call.all_kwargs) == 4 and call.cut_along_first_dimension()[0].equal(x[:2])
+
+
+def test_new_wrapper_and_call_without_subclass_rules_and_unsafe_view_and_cast_operator():
+    seen = []
+
+    class Wrapper(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            return "ruled"
+
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return torch.ones(2, 3)
+
+    x = internals.new_wrapper(Wrapper, (2, 3), torch.float32, torch.device("cpu"))
+    assert x.double() == "ruled" and not seen
+    assert type(internals.call_without_subclass_rules(torch.Tensor.double, [x], {})) is torch.Tensor
+    assert seen == [internals.cast_operator]
+    assert internals.unsafe_view(torch.ones(2, 3), [6]).shape == (6,)
+
+
+def test_intercept_parameter_reads_and_backward_hook_slots():
+    linear = nn.Linear(2, 2, bias=False)
+    weight = linear.weight
+    internals.intercept_parameter_reads(linear, lambda name, parameter: 2 * parameter)
+    for module in (linear, copy.deepcopy(linear)):
+        assert module.weight.equal(2 * weight) and module.bias is None
+        assert module.state_dict()["weight"].equal(weight)
+    assert next(linear.parameters()) is weight is internals.parameter_slots(linear).get("weight")
+    linear.register_full_backward_hook(print)
+    assert [len(hooks) for hooks in internals.backward_hook_slots(linear)] == [0, 1]
