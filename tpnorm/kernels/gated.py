@@ -26,6 +26,9 @@ def activation(g: tl.tensor, C: tl.constexpr) -> tl.tuple:
     if C.activation == "silu":
         cdf = tl.sigmoid(g)
         density = cdf * (1.0 - cdf)
+    elif C.activation == "gpt_oss":
+        cdf = tl.sigmoid(1.702 * g)
+        density = 1.702 * cdf * (1.0 - cdf)
     elif C.activation == "gelu_tanh":  # (1 + tanh(t)) / 2 = sigmoid(2t)
         cdf = tl.sigmoid(1.5957691216057308 * g * (1.0 + 0.044715 * g * g))
         density = cdf * (1.0 - cdf) * 1.5957691216057308 * (1.0 + 0.134145 * g * g)

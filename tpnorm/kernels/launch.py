@@ -5,7 +5,8 @@ again when an integer changes its divisibility. Here a variant depends on dtypes
 the kernel's `Config` alone, so a new token count never compiles anything.
 
 A kernel lists its pointers (None where absent), then its row strides, then its other scalars,
-each annotated with its type, then one compile-time argument: the `Config`.
+each annotated with its type, then one compile-time argument: the `Config`. A `TensorDescriptor`,
+for loads and stores by TMA, may take a pointer's place.
 
 This is the only module that knows Triton's private calling convention. On a release where that
 is not known to hold, it launches the same binaries through Triton's public call.
@@ -22,6 +23,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from triton.compiler import ASTSource
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tpnorm.kernels.tiles import Chip, Tile
 from tpnorm.torch_internals import current_gpu, current_raw_stream, has_no_memory, waited
@@ -30,7 +32,7 @@ from tpnorm.torch_internals import current_gpu, current_raw_stream, has_no_memor
 # go by position into C, so another order might launch with wrong values and raise nothing.
 _DIRECT_CALL_RELEASES = ("3.6", "3.7", "3.8", "3.9")
 
-_PLAIN = frozenset((type(None), Tensor, torch.nn.Parameter))
+_PLAIN = frozenset((type(None), Tensor, torch.nn.Parameter, TensorDescriptor))
 _POINTER_TYPES = {
     torch.float32: "*fp32",
     torch.float16: "*fp16",
@@ -38,6 +40,7 @@ _POINTER_TYPES = {
     torch.float8_e4m3fn: "*fp8e4nv",
     torch.float8_e5m2: "*fp8e5",
     torch.uint8: "*u8",
+    torch.bool: "*i1",
     torch.int32: "*i32",
     torch.int64: "*i64",
 }
@@ -61,7 +64,7 @@ class Config:
     """
 
     def __init__(self, kernel: Any, tile: Tile, **values: Any) -> None:
-        shape = ("rows", "block", "chunks", "stages", "reload")
+        shape = ("rows", "block", "chunks", "stages", "reload", "depth")
         values.update({name: getattr(tile, name) for name in shape})
         values["interpreted"] = not isinstance(kernel, triton.JITFunction)  # TRITON_INTERPRET=1
         self.__dict__.update(values)
@@ -79,7 +82,7 @@ class Variant(NamedTuple):
     """Everything that selects one binary."""
 
     config: Config
-    dtypes: Sequence[torch.dtype | None]
+    dtypes: Sequence[torch.dtype | str | None]  # a descriptor's is its type in Triton's words
     aligned: bool  # every pointer, to 16 bytes
     strides: int  # how many stride arguments there are
     stride_multiple: int
@@ -99,12 +102,16 @@ def compile_variant(variant: Variant, target: Any = None) -> Any:
                 attributes[(index,)] = [["tt.divisibility", variant.stride_multiple]]
         elif (dtype := dtypes[index]) is None:
             signature[name], constants[name] = "constexpr", None  # type: ignore[assignment]
+        elif isinstance(dtype, str):
+            signature[name] = dtype
         else:
             signature[name] = _POINTER_TYPES[dtype]
             if variant.aligned:
                 attributes[(index,)] = [["tt.divisibility", 16]]
     source = ASTSource(config.kernel, signature, constants, attributes)
-    options = {"num_warps": config.tile.warps, "num_stages": 1}
+    # Other kernels give each loop its own stages, but a matmul's nested loops share one pipeline.
+    tile = config.tile
+    options = {"num_warps": tile.warps, "num_stages": tile.stages if tile.depth else 1}
     return triton.compile(source, target, options)
 
 
@@ -116,11 +123,18 @@ def _with_storage(tensor: Any) -> Tensor:
     return tensor
 
 
+def type_of(operand: Any) -> torch.dtype | str | None:
+    """Return what a `Variant` holds for a tensor, a descriptor or None."""
+    if type(operand) is TensorDescriptor:
+        return f"tensordesc<{_POINTER_TYPES[operand.base.dtype][1:]}{operand.block_shape}>"
+    return None if operand is None else operand.dtype
+
+
 def launch(
     config: Config,
     programs: int,
     device: int,
-    tensors: Sequence[Tensor | None],
+    tensors: Sequence[Any],
     strides: Sequence[int],
     scalars: Sequence[int | float],
 ) -> None:
@@ -137,16 +151,20 @@ def launch(
             launch(config, programs, device, tensors, strides, scalars)
         return
 
-    pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-    dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
-    run = launcher(config, device, dtypes, gcd(16, *filter(None, pointers)) == 16, strides)
+    if config.depth:  # only matmuls take descriptors, and the other kernels save this host time
+        pointers = [t.data_ptr() if isinstance(t, Tensor) else t for t in tensors]
+        dtypes, addresses = list(map(type_of, tensors)), [p for p in pointers if type(p) is int]
+    else:
+        addresses = pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+        dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
+    run = launcher(config, device, dtypes, gcd(16, *filter(None, addresses)) == 16, strides)
     run(programs, *pointers, *strides, *scalars)
 
 
 def launcher(
     config: Config,
     device: int,
-    dtypes: Sequence[torch.dtype | None],
+    dtypes: Sequence[torch.dtype | str | None],
     aligned: bool,
     strides: Sequence[int],
 ) -> Callable[..., None]:
@@ -213,9 +231,10 @@ def _public_call(binary: Any) -> Callable[..., None]:
 def chip(device: int) -> Chip:
     """Return what the rules in `tiles` need to know of GPU `device` (-1: the interpreter)."""
     if device < 0:
-        return Chip(processors=2, shared_bytes=0)
+        return Chip(processors=2, shared_bytes=0, has_tma=True)
     properties = triton.runtime.driver.active.utils.get_device_properties(device)
-    return Chip(properties["multiprocessor_count"], properties["max_shared_mem"])
+    has_tma = not torch.version.hip and torch.cuda.get_device_capability(device) >= (9, 0)
+    return Chip(properties["multiprocessor_count"], properties["max_shared_mem"], has_tma)
 
 
 def as_rows(tensor: Tensor | None, width: int) -> tuple[Tensor | None, int]:

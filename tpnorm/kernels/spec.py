@@ -12,6 +12,7 @@ from torch import Tensor
 DROPOUT_STEPS = 65536  # An element gets 16 random bits, and is kept if they reach the threshold.
 PHILOX_ROUNDS = 7
 FP8_MULTIPLE = 16  # An FP8 matmul's sizes must be multiples of this.
+EXPERT_ROWS = 128  # Each expert's rows are padded to a multiple of this, so no tile has two.
 
 
 class NormSpec(NamedTuple):
@@ -172,6 +173,55 @@ class GatedGrads(NamedTuple):
     dmultiplier: Tensor | None = None
     dbias: Tensor | None = None
     out: Tensor | None = None  # the recomputed activation, for the next linear's wgrad
+
+
+class RouterSpec(NamedTuple):
+    """The checked options of one router."""
+
+    top_k: int
+    sigmoid: bool  # the scores are sigmoids of the logits, and not their softmax
+    normalize: bool  # a token's weights add up to 1
+    triton: bool
+    seq_dim: int  # the tokens are those of `[s, b]` if this is 0, and of `[b, s]` if it is 1
+
+
+class Routed(NamedTuple):
+    """What a router makes of the logits, `[tokens, experts]`."""
+
+    chosen: Tensor  # int32 [tokens, top_k], the best first
+    weights: Tensor  # [tokens, top_k]
+    # [b, 2, experts]: over each sequence's real tokens, the sum of each expert's share of the
+    # scores, and how many chose it.
+    totals: Tensor
+
+
+class ExpertsSpec(NamedTuple):
+    """The checked options of one call of some of a layer's experts."""
+
+    activation: str  # that of `GatedSpec`, or "gpt_oss"
+    triton: bool
+    clamp: float | None
+    interleaved: bool  # the rows of gate_up are g0 u0 g1 u1 ..., not [gate | up]
+    first: int  # the number of the first expert that is here
+    experts: int  # how many the whole layer has
+    distinct: bool  # it is known that no token has chosen one expert twice
+
+
+class Dispatch(NamedTuple):
+    """Where each pair of a token and a chosen expert lies among the rows of the experts' buffers.
+
+    Pair `token * top_k + k` has a row if its expert is here. An expert's rows follow each other in
+    the order of their tokens, and are padded to whole tiles of `EXPERT_ROWS`. The buffers have room
+    for the heaviest load, and nothing reads or writes beyond the last expert.
+    """
+
+    starts: Tensor  # [experts here + 1]: each expert's first row, then the end of the last
+    counts: Tensor  # [experts here]: its rows without the padding
+    tile_expert: Tensor  # [tiles], counting from the first expert that is here
+    row_token: Tensor  # [rows]; padding repeats one of the expert's own tokens
+    row_pair: Tensor  # [rows]; -1 for padding
+    row_weight: Tensor  # [rows]: the router's weight, and 0 for padding
+    pair_row: Tensor  # [tokens, top_k]; -1 where the expert is not here
 
 
 class Fp8Tensor(NamedTuple):

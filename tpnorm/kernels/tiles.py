@@ -12,6 +12,7 @@ _SCRATCH_BYTES = 20480  # shared memory left for reductions and changes of layou
 class Chip(NamedTuple):
     processors: int
     shared_bytes: int  # per program
+    has_tma: bool = False  # Hopper's engine that copies whole tiles
 
 
 class Tile(NamedTuple):
@@ -28,6 +29,7 @@ class Tile(NamedTuple):
     stages: int = 1  # depth of the row loop's pipeline
     occupancy: int = 1  # persistent programs per multiprocessor
     reload: bool = False  # read a row again from cache instead of holding it in registers
+    depth: int = 0  # in a matmul, how far one step goes along the dimension that is summed over
 
     def across(self, width: int) -> int:
         """Return how many programs share a row of `width` columns."""
@@ -194,3 +196,41 @@ def symmetric_product(size: int, chip: Chip) -> Tile:
 def logits(width: int) -> Tile:
     block = min(max(power_of_two(width), 256), 4096)
     return Tile(rows=1, block=block, chunks=1, warps=min(block // 256, 8), stages=3)
+
+
+def router(experts: int) -> Tile:
+    block = max(power_of_two(experts), 16)
+    return Tile(rows=max(1, 2048 // block), block=block, chunks=1, warps=4, occupancy=8)
+
+
+def expert_rows(width: int) -> Tile:
+    """Return the tile of a kernel that streams the experts' rows, and multiplies no matrices."""
+    block = min(cover(width)[0], 1024)
+    return Tile(rows=min(2048 // block, 128), block=block, chunks=1, warps=4, occupancy=8)
+
+
+# For 16-bit operands on a chip with Hopper's shared memory. `python -m benchmarks tune_experts`
+# finds them.
+_EXPERTS = {
+    "gate_up": Tile(rows=128, block=256, chunks=1, warps=8, stages=4, depth=64),
+    "gathering": Tile(rows=128, block=256, chunks=1, warps=8, stages=4, depth=64),
+    "contiguous": Tile(rows=128, block=256, chunks=1, warps=8, stages=4, depth=64),
+    "wgrad": Tile(rows=128, block=256, chunks=1, warps=8, stages=5, depth=64),
+}
+
+
+def expert_matmul(kernel: str, columns: int, itemsize: int, chip: Chip) -> Tile:
+    """Return the tile for a result of `columns` columns. Its `rows` divide `EXPERT_ROWS`."""
+    if itemsize == 2 and chip.shared_bytes >= 200 * 1024:
+        tile = _EXPERTS[kernel]
+    elif not chip.shared_bytes:  # the interpreter, whose time grows with the number of steps
+        tile = Tile(rows=128, block=64, chunks=1, warps=4, depth=64)
+    elif itemsize == 2:
+        stages = 4 if chip.shared_bytes > 65536 else 2
+        tile = Tile(rows=128, block=128, chunks=1, warps=4, stages=stages, depth=32)
+    else:
+        tile = Tile(rows=64, block=64, chunks=1, warps=4, stages=2, depth=32)
+    block = tile.block
+    while block > 64 and ceil_div(columns, block) * block * 3 >= columns * 4:
+        block //= 2
+    return tile._replace(block=block)
