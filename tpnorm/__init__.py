@@ -18,7 +18,9 @@ from tpnorm.layers.block import PreNorm
 from tpnorm.layers.embedding import VocabParallelEmbedding
 from tpnorm.layers.linear import ColumnParallelLinear, RowParallelLinear
 from tpnorm.layers.mlp import SwiGLUMLP
+from tpnorm.layers.moe import MixtureOfExperts
 from tpnorm.layers.norm import AddLayerNorm, AddRMSNorm, LayerNorm, ParallelAddNorm, RMSNorm
+from tpnorm.layers.routing import record_routing
 from tpnorm.layers.sublayer import Sublayer
 from tpnorm.layers.ungated_mlp import ParallelMLP
 from tpnorm.models.adapters import add_lora, merge_lora
@@ -60,6 +62,7 @@ __all__ = [
     "Llama",
     "LlamaConfig",
     "LlamaOutput",
+    "MixtureOfExperts",
     "Muon",
     "ParallelAddNorm",
     "ParallelAttention",
@@ -99,6 +102,7 @@ __all__ = [
     "parallel_add_norm",
     "parallel_trainer",
     "parallelize",
+    "record_routing",
     "reduce_from_group",
     "reduce_scatter_sequence",
     "replicate",

@@ -59,6 +59,8 @@ def _count_tiles(block: PreNorm, x: Tensor) -> int:
     sublayer: Any = block.sublayer
     if not isinstance(sublayer, Sublayer) or sublayer.mixes_tokens or x.dim() < block.seq_dim + 2:
         return 1
+    if sublayer.token_keywords:  # as a mixture of experts, whose router must see all tokens
+        return 1
     ranks, width = block._group.size, max(x.shape[-1], 1)
     linears = [m for m in sublayer.modules() if isinstance(m, ColumnParallelLinear)]
     widest = max([width, *(linear.out_features // ranks for linear in linears)])

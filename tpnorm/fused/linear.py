@@ -43,7 +43,7 @@ def _after(tensor: Tensor, earlier: Tensor) -> Tensor:
 _after.register_fake(lambda tensor, earlier: torch.empty_like(tensor))
 
 
-def _only_in_backward(saved: Sequence[Any], dout: Tensor) -> list[Any]:
+def only_in_backward(saved: Sequence[Any], dout: Tensor) -> list[Any]:
     """Make the last of the saved tensors, which is the smallest, depend on `dout`.
 
     Otherwise torch.compile would move what follows from them into forward, and save that after all.
@@ -94,7 +94,7 @@ class ColumnLinear(torch.autograd.Function):
             return weight, None
         is_derived = wire.splits_tokens or recompute is not None or matmul.quantizes
         if is_derived and torch.compiler.is_compiling():
-            saved = _only_in_backward(saved, gradient)
+            saved = only_in_backward(saved, gradient)
         return weight, wire.gather(matmul.recast_input(saved, recompute, wire), background=True)
 
     @staticmethod
@@ -205,7 +205,7 @@ class RowLinear(torch.autograd.Function):
             dx, x = grads.dgate, grads.out
         elif needs_dweight:
             if matmul.quantizes and torch.compiler.is_compiling():
-                saved = _only_in_backward(saved, dout)
+                saved = only_in_backward(saved, dout)
             x = matmul.recast_input(saved, gate or recompute, NO_WIRE)
         dweight = matmul.wgrad(whole, x, ctx.weight) if needs_dweight else None
         return dx, dweight, dbias, *[None] * len(others)

@@ -21,7 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tpnorm.fused.linear import ColumnLinear, LinearCall, RowLinear
+from tpnorm.fused.linear import LinearCall
 from tpnorm.fused.wire import SequenceWire
 from tpnorm.interleave.shared import HalfMatmul, SharedByHalves
 from tpnorm.ops.backend import quick_apply
@@ -83,6 +83,7 @@ class DeferredLinear:
 
     def __init__(self, linear: Any, shared: SharedByHalves, is_row: bool) -> None:
         self.wire, self._shared, self._is_row = DeferredWire(linear._wire), shared, is_row
+        self._start_gather = linear._start_gather
         self.call: LinearCall | None = None
         self.bias: Tensor | None = None
         self._node: Callable[[], Any] = lambda: None
@@ -110,7 +111,7 @@ class DeferredLinear:
         """Start the gather with which this call's backward begins, if that is going to run."""
         node = self._node()
         if node is not None and backward_will_run(node):
-            node.prefetched = (RowLinear if self._is_row else ColumnLinear).start_gather(node, dout)
+            node.prefetched = self._start_gather(node, dout)
 
 
 class StartGather(torch.autograd.Function):

@@ -46,6 +46,12 @@ class Cut(NamedTuple):
     def gathered_half(self, whole: Tensor, index: int) -> Tensor:
         return self._as_tokens(self._by_rank(whole).split(self.sizes, self.dim + 1)[index])
 
+    def half_of_all(self, whole: Tensor, index: int) -> Tensor:
+        """Cut a tensor for all the group's tokens to those that one half has when gathered."""
+        if self.keeps_sequences_whole:
+            return whole.split(self.sizes, self.dim)[index]
+        return self.gathered_half(whole, index)
+
 
 class RecomputeHalf(NamedTuple):
     """Takes a half from attention's whole output, which attention keeps for backward anyway."""

@@ -13,9 +13,8 @@ from tpnorm.interleave.halves import choose_cut
 from tpnorm.interleave.turns import Step, take_turns
 from tpnorm.layers.base import ParallelModule, is_plain
 from tpnorm.layers.block import PostNorm, PreNorm
-from tpnorm.layers.linear import ColumnParallelLinear, RowParallelLinear
 from tpnorm.layers.norm import AddNorm
-from tpnorm.layers.sublayer import Sublayer
+from tpnorm.layers.sublayer import Sublayer, is_plain_column, is_plain_row
 from tpnorm.ops import checks
 from tpnorm.parallel.agreement import assert_ranks_agree
 from tpnorm.parallel.guard import check_equal_shards
@@ -81,8 +80,8 @@ class Schedule:
         column, row = block.sublayer.linears()
         if not (
             is_plain(block.add_norm, AddNorm)
-            and is_plain(column, ColumnParallelLinear)
-            and is_plain(row, RowParallelLinear)
+            and is_plain_column(column)
+            and is_plain_row(row)
             and not column.gather_output
         ):
             return "a PreNorm's norm, or one of its linears, is wrapped or replaced"

@@ -11,7 +11,7 @@ from tpnorm.interleave.schedule import Schedule
 from tpnorm.interleave.turns import Step
 from tpnorm.layers.base import is_plain
 from tpnorm.layers.block import KeepsResidual, PreNorm
-from tpnorm.layers.sublayer import Sublayer
+from tpnorm.layers.sublayer import LAYOUT_KEYWORDS, Sublayer, with_keywords_of
 from tpnorm.ops.token_layout import TokenLayout
 from tpnorm.torch_internals import WRAPPED_NAMES, child_slots
 
@@ -21,8 +21,13 @@ _KEYWORDS_OF_NORMS = {"x_bias", "row_scale", "gate", "scale", "shift"}
 
 def _options_for(sublayer: Any, options: dict[str, Any]) -> dict[str, Any]:
     """Return those of the keywords that this sublayer takes."""
-    if not options or (is_plain(sublayer, Sublayer) and not sublayer.mixes_tokens):
+    if not options:
         return {}
+    if is_plain(sublayer, Sublayer):
+        of_layout = LAYOUT_KEYWORDS if sublayer.mixes_tokens else ()
+        return {name: options[name] for name in options if name in of_layout} | with_keywords_of(
+            sublayer, options
+        )
     for name, wrapped in child_slots(sublayer).items():
         if name in WRAPPED_NAMES:  # such a wrapper takes any keyword, and passes it on
             return _options_for(wrapped, options)

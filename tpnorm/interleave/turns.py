@@ -28,7 +28,13 @@ from tpnorm.interleave.shared import SharedByHalves, link_wgrads
 from tpnorm.interleave.wgrad_stream import WgradStream
 from tpnorm.kernels.spec import Fp8Tensor, NormInputs
 from tpnorm.layers.norm import AddNorm
-from tpnorm.layers.sublayer import Sublayer, layout_for, run_inner
+from tpnorm.layers.sublayer import (
+    LAYOUT_KEYWORDS,
+    Sublayer,
+    layout_for,
+    run_inner,
+    with_keywords_of,
+)
 from tpnorm.ops.dropout import draw_seed
 from tpnorm.ops.norm.arguments import SeedSource
 from tpnorm.ops.token_layout import TokenLayout
@@ -48,6 +54,7 @@ class _Block(NamedTuple):
     norm: AddNorm
     sublayer: Sublayer
     layout: TokenLayout | None
+    inputs: dict[str, Any]  # from the sublayer's `token_inputs`
     seed: SeedSource
     shared: tuple[SharedByHalves, SharedByHalves]  # for the column- and the row-parallel linear
 
@@ -55,12 +62,16 @@ class _Block(NamedTuple):
 def _prepare(step: Step, x: Tensor, wgrads: WgradStream) -> _Block:
     norm, sublayer = step.block.add_norm, step.block.sublayer
     norm.check_width(x)  # before the cut, so that an error shows the caller's own shape
-    layout = layout_for(sublayer, x, **step.options) if sublayer.mixes_tokens else None
+    own = with_keywords_of(sublayer, step.options)
+    inputs, layout = sublayer.token_inputs(x, **own), None
+    if sublayer.mixes_tokens:
+        of_layout = {name: step.options[name] for name in step.options.keys() & LAYOUT_KEYWORDS}
+        layout = layout_for(sublayer, x, **of_layout)
     # Both halves take one seed, which is drawn when the first needs it, as without interleaving.
     seed = functools.cache(functools.partial(draw_seed, x))
     drops = norm.training and norm.dropout_p
     shared = SharedByHalves(wgrads), SharedByHalves(wgrads)
-    return _Block(norm, sublayer, layout, seed if drops else None, shared)
+    return _Block(norm, sublayer, layout, inputs, seed if drops else None, shared)
 
 
 class _Half:
@@ -110,7 +121,11 @@ class _Half:
         self.x = y._replace(tensor=started, around=self.linears[0])
 
     def run_column(self, block: _Block) -> Any:
-        return block.sublayer.run_column(self._take())
+        inputs = {
+            name: self.cut.half_of_all(value, self.index) if isinstance(value, Tensor) else value
+            for name, value in block.inputs.items()
+        }
+        return block.sublayer.run_column(self._take(), **inputs)
 
     def column(self, block: _Block) -> None:
         layout = None if block.layout is None else block.layout.of_rows(self.cut.span(self.index))

@@ -19,9 +19,10 @@ from tpnorm.fused.activation import call_with
 from tpnorm.fused.matmul import autocast_dtype
 from tpnorm.kernels.spec import NormInputs
 from tpnorm.layers.base import ParallelModule, is_plain
+from tpnorm.layers.expert_weights import ExpertsGateUp
 from tpnorm.layers.linear import ColumnParallelLinear
 from tpnorm.layers.norm import AddNorm, AddRMSNorm
-from tpnorm.layers.sublayer import Sublayer
+from tpnorm.layers.sublayer import Sublayer, is_plain_column
 
 
 def call_keeping_residual(unit: nn.Module, call: Callable[..., Any], *args: Any, **kw: Any) -> Any:
@@ -52,16 +53,16 @@ class KeepsResidual(nn.Module):
         return super().__call__(*args, **kwargs)
 
 
-def first_linear(sublayer: Any) -> ColumnParallelLinear | None:
+def first_linear(sublayer: Any) -> Any:
     """Return the tpnorm linear that takes the sublayer's input, if no other code can see that."""
     linear = sublayer.linears()[0] if is_plain(sublayer, Sublayer) else sublayer
-    return linear if is_plain(linear, ColumnParallelLinear) else None
+    return linear if is_plain_column(linear) else None
 
 
 def _check_fit(add_norm: AddNorm, sublayer: nn.Module) -> None:
     """Refuse a sublayer whose first linear takes other tokens than the norm gives."""
     linear = sublayer.linears()[0] if isinstance(sublayer, Sublayer) else sublayer
-    if not isinstance(linear, ColumnParallelLinear):
+    if not isinstance(linear, ColumnParallelLinear | ExpertsGateUp):
         return
     for name, ours, theirs in (
         ("hidden_size", add_norm.hidden_size, linear.in_features),

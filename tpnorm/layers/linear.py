@@ -12,7 +12,7 @@ from tpnorm.fused.activation import Activation, RecomputeNorm, as_activation
 from tpnorm.fused.fp8.matmul import Fp8Matmul
 from tpnorm.fused.fp8.mlp import fp8_down
 from tpnorm.fused.fp8.wire import Fp8Wire
-from tpnorm.fused.linear import LinearCall, column_linear, row_linear
+from tpnorm.fused.linear import ColumnLinear, LinearCall, RowLinear, column_linear, row_linear
 from tpnorm.fused.lora import LoraMatmul
 from tpnorm.fused.matmul import MainGradMatmul, Matmul, Rearrangement, check_main_grad, matmul_dtype
 from tpnorm.fused.wire import SequenceWire, choose_wire
@@ -243,6 +243,7 @@ class ColumnParallelLinear(_Linear):
     """
 
     _sharded_dim = 0
+    _start_gather = staticmethod(ColumnLinear.start_gather)
 
     def __init__(
         self,
@@ -302,6 +303,7 @@ class RowParallelLinear(_Linear):
     """
 
     _sharded_dim = 1
+    _start_gather = staticmethod(RowLinear.start_gather)
 
     def __init__(
         self,

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from tpnorm.context.layout import StripeLayout
 from tpnorm.fused.activation import Activation, as_activation, call_with
 from tpnorm.layers.base import ParallelModule, is_plain
+from tpnorm.layers.expert_weights import ExpertsDown, ExpertsGateUp
 from tpnorm.layers.linear import ColumnParallelLinear, RowParallelLinear
 from tpnorm.ops import checks
 from tpnorm.ops.token_layout import TokenLayout
@@ -29,6 +30,9 @@ class TokenOptions(TypedDict, total=False):
     max_length_k: int | None
 
 
+LAYOUT_KEYWORDS = frozenset(("length", "token_layout", *TokenOptions.__annotations__))
+
+
 class Sublayer(nn.Module):
     """The base of attention, the MLPs and sublayers of your own: `row(inner(column(x)))`.
 
@@ -40,11 +44,13 @@ class Sublayer(nn.Module):
         mixes_tokens: whether `inner` lets the tokens of a sequence see each other. If not, it may
             be given any of the tokens, and no layout.
         causal, sliding_window: what the layout that `inner` gets is built for.
+        token_keywords: the keywords of a call that `token_inputs` takes.
     """
 
     mixes_tokens = True
     causal = True
     sliding_window: int | None = None
+    token_keywords: tuple[str, ...] = ()
 
     def linears(self) -> tuple[Any, Any]:
         """Return the column-parallel linear that comes first and the row-parallel one."""
@@ -58,6 +64,14 @@ class Sublayer(nn.Module):
         `layout` says where their documents and padding lie, and is None if they have neither.
         """
         raise NotImplementedError(f"{type(self).__name__} must define inner()")
+
+    def token_inputs(self, x: Tensor) -> dict[str, Any]:
+        """Turn the `token_keywords` of a call on this rank's tokens into those of `run_column`.
+
+        A tensor among the results has something for each token of the whole group, so that
+        interleaving can cut it as it cuts the batch.
+        """
+        return {}
 
     def run_column(self, x: Activation) -> Any:
         """Run the first linear, and return what `inner` takes.
@@ -80,6 +94,7 @@ class Sublayer(nn.Module):
         cu_seq_lens_k: Tensor | None = None,
         max_length_q: int | None = None,
         max_length_k: int | None = None,
+        **inputs: Any,
     ) -> Tensor:
         """Map this rank's tokens, `[s / tp, b, hidden]`, to this rank's tokens.
 
@@ -107,14 +122,35 @@ class Sublayer(nn.Module):
                 max_length_q=max_length_q,
                 max_length_k=max_length_k,
             )
+        if unknown := inputs and [name for name in inputs if name not in self.token_keywords]:
+            raise TypeError(f"{type(self).__name__} takes no keyword {unknown[0]!r}")
+        if self.token_keywords:
+            of_batch = {"attention_mask": attention_mask, "length": length}
+            options = {**of_batch, "token_layout": token_layout, **inputs}
+            inputs = self.token_inputs(x.tensor, **with_keywords_of(self, options))
         if layout is None:
-            inner = self.inner(self.run_column(x), None)
+            inner = self.inner(self.run_column(x, **inputs), None)
         else:
-            inner = run_inner(self, self.run_column(x), layout)
+            inner = run_inner(self, self.run_column(x, **inputs), layout)
         _, row = self.linears()
-        if not isinstance(inner, Activation) or is_plain(row, RowParallelLinear):
+        if not isinstance(inner, Activation) or is_plain_row(row):
             return row(inner)
         return call_with(row, inner)
+
+
+def with_keywords_of(sublayer: Sublayer, options: dict[str, Any]) -> dict[str, Any]:
+    """Return those of a call's keywords that the sublayer's `token_inputs` takes."""
+    return {name: value for name, value in options.items() if name in sublayer.token_keywords}
+
+
+def is_plain_column(module: Any) -> bool:
+    """Tell whether `module` gathers an `Activation` and multiplies it, unseen by other code."""
+    return is_plain(module, ColumnParallelLinear) or is_plain(module, ExpertsGateUp)
+
+
+def is_plain_row(module: Any) -> bool:
+    """Tell whether `module` multiplies an `Activation` and reduces it, unseen by other code."""
+    return is_plain(module, RowParallelLinear) or is_plain(module, ExpertsDown)
 
 
 def _column_in(sublayer: Sublayer) -> ColumnParallelLinear:

@@ -32,19 +32,18 @@ def own_width(whole: int, group: Group) -> int:
     return padded(len(chunk_range(whole, group.size, group.rank)))
 
 
-class _MayBeEmpty:
-    """Lets FSDP2 take a linear of whose weight this rank has nothing."""
+class MayBeEmpty:
+    """Lets FSDP2 take a module of whose weight this rank has nothing."""
 
-    weight: Any
     _splits_evenly = False
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight" and FSDP_MARK in self.__dict__:
-            bypass_if_empty(self.weight, value)
+        if name in ("weight", "bias") and FSDP_MARK in self.__dict__ and value is not None:
+            bypass_if_empty(getattr(self, name), value)
         super().__setattr__(name, value)
 
 
-class UnevenColumnLinear(_MayBeEmpty, ColumnParallelLinear):
+class UnevenColumnLinear(MayBeEmpty, ColumnParallelLinear):
     """A column-parallel linear whose output has `width` features on this rank.
 
     A packed weight is cut in units of several rows, where no `Shard(0)` of its bias would end. So
@@ -70,7 +69,7 @@ class UnevenColumnLinear(_MayBeEmpty, ColumnParallelLinear):
         return F.pad(own, (0, self._width - len(own)))
 
 
-class UnevenRowLinear(_MayBeEmpty, RowParallelLinear):
+class UnevenRowLinear(MayBeEmpty, RowParallelLinear):
     """A row-parallel linear whose input has `width` features on this rank."""
 
     def __init__(self, *arguments: Any, width: int, **options: Any) -> None:

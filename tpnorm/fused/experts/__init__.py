@@ -1,0 +1,1 @@
+"""A mixture of experts between the two collectives of a dense MLP."""

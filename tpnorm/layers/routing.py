@@ -1,0 +1,160 @@
+"""`record_routing`: what the routers of a model have done, and their balancing loss."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tpnorm.ops.checks import check_flags
+from tpnorm.torch_internals import running_backward
+
+
+class RoutedCall:
+    """What one call of a router gave, in one part or, when it is interleaved, in two."""
+
+    def __init__(self, shape: list[int], seq_dim: int) -> None:
+        self.shape, self.seq_dim = shape, seq_dim  # of all tokens: [s, b], [b, s] or [tokens]
+        self.had_grad_enabled = torch.is_grad_enabled()
+        self.parts: list[tuple[Any, Tensor, Tensor]] = []
+
+    def places(self, device: torch.device) -> Tensor:
+        """Number the tokens, so that a part that is cut from the numbers shows which it has."""
+        return torch.arange(math.prod(self.shape), device=device).view(self.shape)
+
+    def add(self, places: Tensor | None, totals: Tensor, chosen: Tensor) -> None:
+        self.parts.append((places, totals, chosen))
+
+    def totals(self) -> Tensor:
+        """Return `[b, 2, experts]`: each sequence's summed shares, and its counts of tokens."""
+        parts = [totals for _, totals, _ in self.parts]
+        if len(parts) == 1:
+            return parts[0]
+        has_all_sequences = self.parts[0][0].shape[self.seq_dim] < self.shape[self.seq_dim]
+        return torch.stack(parts).sum(0) if has_all_sequences else torch.cat(parts)
+
+    def chosen(self) -> Tensor:
+        first = self.parts[0][2]
+        whole = first.new_empty((math.prod(self.shape), first.shape[1]))
+        for places, _, chosen in self.parts:
+            whole[places.flatten()] = chosen
+        return whole.unflatten(0, self.shape)
+
+
+class Recorded(nn.Module):
+    """A module with a router, whose calls `record_routing` can collect."""
+
+    _calls: list[RoutedCall] | None = None  # a list while it is being recorded
+    _was_recorded = False
+    _unrecorded: RoutedCall | None = None
+
+    def _begin_record(self, shape: list[int], seq_dim: int) -> RoutedCall | None:
+        """Return where this call is to put its results, or None if nothing wants them."""
+        if not torch.compiler.is_compiling():
+            if self._calls is None or running_backward() is not None:  # as in a recomputation
+                return None
+        elif not self._was_recorded:
+            return None
+        call = RoutedCall(shape, seq_dim)
+        if self._calls is not None:
+            self._calls.append(call)
+        else:
+            # A checkpoint runs compiled code again after the recording has ended, and that code
+            # must save the same tensors. So it must have the same outputs.
+            self._unrecorded = call
+        return call
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()
+        return state | {"_calls": None, "_unrecorded": None}
+
+
+class Routing:
+    """The results of `record_routing`, which are the same on every rank of a group.
+
+    `layers` counts the calls of a `MixtureOfExperts`, in the order of the model's modules.
+    """
+
+    def __init__(self) -> None:
+        self._calls: list[RoutedCall] | None = None
+        self._lacks_graph = False
+
+    def _recorded(self) -> list[RoutedCall]:
+        if self._calls is None:
+            raise RuntimeError("read the routing after the block of record_routing, not inside it")
+        if not self._calls:
+            raise RuntimeError("no MixtureOfExperts of this model ran in record_routing's block")
+        return self._calls
+
+    def _totals(self, per_sequence: bool = False) -> Tensor:
+        """Return `[layers, 2, experts]`, or with `per_sequence`, `[layers, b, 2, experts]`."""
+        totals = [call.totals() for call in self._recorded()]
+        if len({each.shape[-1] for each in totals}) > 1:
+            raise ValueError("these layers differ in num_experts: record each kind by itself")
+        if len({each.shape[0] for each in totals}) == 1:
+            return torch.stack(totals) if per_sequence else torch.stack(totals).sum(1)
+        if per_sequence:
+            raise ValueError("per_sequence=True needs calls that all had the same batch")
+        return torch.stack([each.sum(0) for each in totals])
+
+    def _real_tokens(self, counts: Tensor) -> Tensor:
+        """Return how many tokens each layer had, from its `[layers, ..., experts]` choices."""
+        top_ks = [call.parts[0][2].shape[1] for call in self._recorded()]
+        if len(set(top_ks)) > 1:
+            raise ValueError("these layers differ in top_k: record each kind by itself")
+        return counts.detach().sum(-1) / top_ks[0]
+
+    def balancing_loss(self, *, per_sequence: bool = False) -> Tensor:
+        """Return transformers' balancing loss, over the real tokens of all layers together.
+
+        That is `experts * sum(f * p)`. For each expert, f is how many times it was chosen for a
+        token, and p its mean share of the scores. An even load gives `top_k`, and no tokens give 0.
+
+        Args:
+            per_sequence: return `[b]`, with each sequence's own loss. Unlike the loss of a batch,
+                these do not depend on which sequences share a micro-batch.
+        """
+        check_flags(per_sequence=per_sequence)
+        totals = self._totals(per_sequence)
+        if self._lacks_graph and torch.is_grad_enabled():
+            raise ValueError(
+                "a router that trains recorded no graph, so the balancing loss would not reach it: "
+                "checkpoint its layer with use_reentrant=False"
+            )
+        tokens = self._real_tokens(totals[..., 1, :]).sum(0).clamp(min=1)[..., None]
+        shares, counts = totals.sum(0).unbind(-2)
+        return totals.shape[-1] * ((shares / tokens) * (counts.detach() / tokens)).sum(-1)
+
+    def tokens_per_expert(self) -> Tensor:
+        """Return `[layers, experts]`: how many real tokens went to each."""
+        return self._totals().detach()[:, 1].long()
+
+    def chosen_experts(self) -> list[Tensor]:
+        """Return each layer's `[s, b, top_k]`, which it would take again as `experts`."""
+        return [call.chosen() for call in self._recorded()]
+
+
+@contextmanager
+def record_routing(model: nn.Module) -> Iterator[Routing]:
+    """Record every call of a `MixtureOfExperts` in `model`. Read the results after the block."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    layers = [module for module in model.modules() if isinstance(module, Recorded)]
+    routing, outer, records_graph = Routing(), [], torch.is_grad_enabled()
+    for layer in layers:
+        outer.append(layer._calls)
+        layer._calls, layer._was_recorded, layer._unrecorded = [], True, None
+    try:
+        yield routing
+    finally:
+        routing._calls = []
+        for index, layer in enumerate(layers):
+            calls = [call for call in layer._calls or () if call.parts]
+            routing._calls += calls
+            layer._calls = None if outer[index] is None else outer[index] + calls  # type: ignore[operator]
+            if records_graph and not all([call.had_grad_enabled for call in calls]):
+                routing._lacks_graph = routing._lacks_graph or any(
+                    [parameter.requires_grad for parameter in model.parameters()]
+                )
