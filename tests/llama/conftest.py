@@ -2,6 +2,7 @@ import pytest
 
 from tests.llama.peers import TINY, write_tiny
 from tests.llama.published import PUBLISHED, write_published
+from tests.llama.sparse import SPARSE, write_sparse
 
 
 @pytest.fixture(scope="session")
@@ -19,6 +20,15 @@ def published(tmp_path_factory):
     root = tmp_path_factory.mktemp("published")
     for name in PUBLISHED:
         write_published(name, root)
+    return root
+
+
+@pytest.fixture(scope="session")
+def sparse(tmp_path_factory):
+    """The same for `SPARSE`, with the experts one by one in NAME and stacked in NAME-stacked."""
+    root = tmp_path_factory.mktemp("sparse")
+    for name in SPARSE:
+        write_sparse(name, root)
     return root
 
 

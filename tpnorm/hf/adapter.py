@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from tpnorm.hf import export, files, pretrained
+from tpnorm.hf import adapter_experts, export, files, pretrained
 from tpnorm.hf.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, EMBEDDING, HEAD
 from tpnorm.hf.hub import NameOrDir
 from tpnorm.hf.stages import Stages
-from tpnorm.models.adapters import ALL_LINEAR, NamedLinear, add_lora, ends_with, named_linears
+from tpnorm.models.adapters import ALL_LINEAR, NamedLinear, add_adapters, ends_with, named_linears
 from tpnorm.models.config import differences
 from tpnorm.models.decoder import Decoder
 from tpnorm.ops.checks import check_integer, check_number
@@ -29,6 +29,7 @@ _PAIR = re.compile(r"(.+)\.lora_([AB])\.weight")
 _ACCEPTED = {
     *("peft_type", "r", "lora_alpha", "use_rslora"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *adapter_experts.SETTINGS,
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision"),
     *("inference_mode", "megatron_core", "qalora_group_size", "runtime_config", "eva_config"),
 }
@@ -114,40 +115,43 @@ def _config_fields(
     everywhere: dict[str, tuple[int, float] | None], base: BaseModel
 ) -> dict[str, Any]:
     """The fields of adapter_config.json, for the result of `_settings_by_projection`."""
-    names = [name for name, pair in everywhere.items() if pair is not None]
-    settings = set(filter(None, everywhere.values()))
-    if len(settings) > 1:
-        raise ValueError(f"the adapters must have one rank and alpha, got {sorted(settings)}")
+    settings = {name: pair for name, pair in everywhere.items() if pair is not None}
+    names = list(settings)
     kinds = {name.rpartition(".")[2] for name in names}
     # Short targets such as "q_proj" would take in every layer's, and a vision tower's.
     by_kind = names == [name for name in everywhere if name.rpartition(".")[2] in kinds]
     by_kind &= not base.reads_images
-    ((rank, alpha),) = settings
+    targets = {"target_modules": sorted(kinds) if by_kind else list(map(base.module_name, names))}
+    if any(map(adapter_experts.is_stacked, everywhere)):
+        targets = adapter_experts.target_fields(names, everywhere)
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base.name_or_path,
         "revision": base.revision,
-        "r": rank,
-        "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
         "lora_dropout": 0.0,
         "bias": "none",
         "inference_mode": True,
-        "target_modules": sorted(kinds) if by_kind else [base.module_name(n) for n in names],
+        **adapter_experts.settings_fields(settings),
+        **targets,
     }
 
 
 def _tensors(
     adapted: list[NamedLinear], base: BaseModel, dtype: torch.dtype | None
 ) -> dict[str, Tensor]:
-    tensors = {}
+    tensors, names = {}, {name for named in adapted for name in _pair_names(named)}
     for named in adapted:
         lora = named.linear.lora
         whole = full_state_dict(lora)
-        pieces = {"A": whole["a"].split(lora.rank), "B": whole["b"].split(lora.adapted_rows)}
+        a, b = whole["a"], whole["b"]
+        if named.experts:
+            a, b = adapter_experts.flattened(a, b)
+        pieces = {"A": a.chunk(sum(lora.adapted)), "B": b.split(lora.adapted_rows)}
         for letter, of_pairs in pieces.items():
             for name, piece in zip(_pair_names(named), of_pairs, strict=True):
-                key = f"{_PREFIX}{base.module_name(name)}.lora_{letter}.weight"
+                module = base.module_name(adapter_experts.stored_module(name, names))
+                key = f"{_PREFIX}{module}.lora_{letter}.weight"
                 tensors[key] = piece.to("cpu", dtype, copy=True)
     return tensors
 
@@ -197,6 +201,9 @@ def _read_settings(path: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
                 f"{path} sets {name}={value!r}, which tpnorm does not support"
                 + (hint if name == "lora_dropout" else "")
             )
+    for name, kind in zip(adapter_experts.SETTINGS, (list, dict, dict), strict=True):
+        if not isinstance(fields.get(name) or kind(), kind):
+            raise ValueError(f"{path}: {name} must be a {kind.__name__}, got {fields[name]!r}")
     check_integer(f"r in {path}", fields.setdefault("r", 8))
     check_number(f"lora_alpha in {path}", fields.setdefault("lora_alpha", 8), 1e-30)
     return fields
@@ -211,8 +218,14 @@ class SavedAdapter(NamedTuple):
     base_name: str | None
 
 
-def _rank_and_alpha(fields: Mapping[str, Any]) -> tuple[int, float]:
+def _rank_and_alpha(fields: Mapping[str, Any], name: str | None = None) -> tuple[int, float]:
+    """The adapter's own rank and alpha, or those of the projection `name`."""
     rank, alpha = fields["r"], fields["lora_alpha"]
+    if name is not None and adapter_experts.is_stacked(name):
+        rank = adapter_experts.patterned(name, fields.get("rank_pattern"), rank)
+        alpha = adapter_experts.patterned(name, fields.get("alpha_pattern"), alpha)
+        check_integer("each of rank_pattern", rank)
+        check_number("each of alpha_pattern", alpha, 1e-30)
     if fields.get("use_rslora"):  # whose scale is alpha / sqrt(rank)
         alpha *= rank**0.5
     return rank, alpha
@@ -224,7 +237,8 @@ def describe_saved(folder: Path, overrides: Mapping[str, Any]) -> SavedAdapter:
     with ExitStack() as stack:
         keys = [key.removeprefix(_PREFIX) for key in _open_weights(path, stack)]
     pairs = (_PAIR.fullmatch(pretrained.language_model_name(key) or "") for key in keys)
-    if not (targets := sorted({pair[1] for pair in pairs if pair})):
+    targets = sorted({adapter_experts.projection_in(pair[1], fields) for pair in pairs if pair})
+    if not targets:
         raise ValueError(f"{path} lacks lora_A or lora_B of any linear")
     return SavedAdapter(*_rank_and_alpha(fields), targets, fields.get("base_model_name_or_path"))
 
@@ -256,6 +270,16 @@ def _excluding_setting(module: str, fields: Mapping[str, Any]) -> str | None:
     return "layers_to_transform"
 
 
+def _check_patterns(path: Path, name: str, fields: Mapping[str, Any]) -> None:
+    for setting, plain in (("rank_pattern", "r"), ("alpha_pattern", "lora_alpha")):
+        own = adapter_experts.patterned(name, fields.get(setting), fields[plain])
+        if own != fields[plain] and not adapter_experts.is_stacked(name):
+            raise ValueError(
+                f"{path.with_name(ADAPTER_CONFIG)} sets {setting}={fields[setting]!r}, which "
+                f"tpnorm supports only for experts, and not for {name}"
+            )
+
+
 def _is_unchanged(entry: Entry, stored: Any) -> bool:
     """Whether a stored tensor is this rank's weight, once one is rounded to the other's dtype."""
     if tuple(stored.get_shape()) != entry.layout.shape:
@@ -272,15 +296,15 @@ def _read_pairs(
     For a stage they are those of the whole model.
     """
     whole = model if model.stage is None else Decoder(model._built_from, device="meta")
-    rank, weights = fields["r"], {entry.name: entry for entry in files.base_entries(model)}
+    weights = {entry.name: entry for entry in files.base_entries(model)}
     embedding = weights.get("embedding.weight")
     head = embedding if model._built_from.tie_word_embeddings else weights.get("head.weight")
     tables = {EMBEDDING: embedding, HEAD: head}
-    shapes = {
-        name: {"A": (rank, named.linear.in_features), "B": (rows, rank)}
-        for named in named_linears(whole)
-        for name, rows in zip(named.names, named.parts, strict=True)
-    }
+    shapes = {}
+    for named in named_linears(whole):
+        for name, rows in zip(named.names, named.parts, strict=True):
+            inner = _rank_and_alpha(fields, name)[0] * (named.experts or 1)
+            shapes[name] = {"A": (inner, named.linear.in_features), "B": (rows, inner)}
     pairs: dict[str, dict[str, Tensor]] = {}
     for key, stored in _open_weights(path, stack).items():
         name = pretrained.language_model_name(key.removeprefix(_PREFIX))
@@ -294,15 +318,22 @@ def _read_pairs(
                 "base: merge it with PEFT's merge_and_unload, and load that model"
             )
         match = _PAIR.fullmatch(name)
-        if not match or (name := match[1]) not in shapes:
+        if not match or (name := adapter_experts.projection_in(match[1], fields)) not in shapes:
             raise ValueError(f"{path} has {key}, which is no LoRA pair of a layer's linear")
-        if setting := _excluding_setting(key.removeprefix(_PREFIX).rsplit(".", 2)[0], fields):
-            raise ValueError(f"{path} has {key}, which {setting}={fields[setting]!r} leaves out")
+        if adapter_experts.parameter_name(name) is None:
+            setting = _excluding_setting(key.removeprefix(_PREFIX).rsplit(".", 2)[0], fields)
+        else:
+            setting = None if adapter_experts.is_targeted(name, fields) else "target_parameters"
+        if setting is not None:
+            raise ValueError(
+                f"{path} has {key}, which {setting}={fields.get(setting)!r} leaves out"
+            )
+        _check_patterns(path, name, fields)
         tensor = stored[...].clone()
         if (wanted := shapes[name][match[2]]) != tensor.shape or not tensor.is_floating_point():
             raise ValueError(
                 f"{key} in {path} is {tensor.dtype} of shape {tuple(tensor.shape)}, but with "
-                f"r={rank} the model needs floats of shape {wanted}"
+                f"r={_rank_and_alpha(fields, name)[0]} the model needs floats of shape {wanted}"
             )
         pairs.setdefault(name, {})[match[2]] = tensor
     halves = [name for name, pair in pairs.items() if len(pair) < 2]
@@ -319,19 +350,21 @@ def load(model: Decoder, directory: NameOrDir, overrides: Mapping[str, Any] | No
     with Peers.of(model).agreeing(), ExitStack() as stack:
         fields = _read_settings(folder / ADAPTER_CONFIG, overrides or {})
         pairs = _read_pairs(folder / ADAPTER_WEIGHTS, model, fields, stack)
-        rank, alpha = _rank_and_alpha(fields)
         wanted = pairs.keys() & {name for named in named_linears(model) for name in named.names}
         if differing := adapted and {n for s in adapted for n in _pair_names(s)} ^ wanted:
             raise ValueError(f"only one of the model and {folder} adapts {min(differing)}")
         for named in adapted:
+            rank, alpha = _rank_and_alpha(fields, named.names[0])
             if (had := named.linear.lora.rank) != rank:
                 raise ValueError(f"{folder} has r={rank}, but the model's adapter has rank {had}")
             if (had := named.linear.lora.alpha) != alpha:
                 raise ValueError(f"{folder} needs alpha={alpha}, but the model's adapter has {had}")
     if not adapted:
         with torch.random.fork_rng(devices=[]):
-            add_lora(model, rank=rank, alpha=alpha, targets=list(pairs))
+            add_adapters(model, list(pairs), lambda named: _rank_and_alpha(fields, named.names[0]))
     for named in _adapted(model):
         own = [pairs[name] for name in _pair_names(named)]
-        state = {letter.lower(): torch.cat([pair[letter] for pair in own]) for letter in "AB"}
-        load_full_state_dict(named.linear.lora, state)
+        a, b = (torch.cat([pair[letter] for pair in own]) for letter in "AB")
+        if named.experts:
+            a, b = adapter_experts.by_expert(a, b, named.experts)
+        load_full_state_dict(named.linear.lora, {"a": a, "b": b})

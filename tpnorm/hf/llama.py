@@ -35,7 +35,7 @@ def _loading_device(device: Device, group: Group) -> torch.device:
 
 
 class Llama(Decoder):
-    """A tensor-parallel Llama, Mistral, Qwen, Gemma 3, OLMo 2, Phi or SmolLM3.
+    """A tensor-parallel Llama, Mistral, Qwen, Gemma 3, OLMo 2, Phi, SmolLM3, Mixtral or OLMoE.
 
     Every rank of the group passes the same batch.
     """
@@ -134,6 +134,7 @@ class Llama(Decoder):
         dtype: torch.dtype | None = None,
         max_shard_bytes: int = export.MAX_SHARD_BYTES,
         tokenizer_from: str | os.PathLike[str] | None = None,
+        stack_experts: bool = False,
         other_stages: Sequence[Decoder] = (),
         pp_group: PPGroup = None,
     ) -> None:
@@ -142,6 +143,7 @@ class Llama(Decoder):
         The first rank writes, and holds one file's tensors at a time. `tokenizer_from` is a hub
         name or a folder, whose tokenizer and generation config are copied. If transformers would
         make another model or tokenizer of the files, all ranks raise and the folder stays as it is.
+        Experts are stored one by one, as published, or with `stack_experts` as one tensor a weight.
 
         A pipeline's stages write one folder together: this one, the `other_stages` of this rank,
         and those of the other ranks of `pp_group`.
@@ -152,6 +154,7 @@ class Llama(Decoder):
             dtype,
             tokenizer_from,
             max_shard_bytes,
+            stack_experts=stack_experts,
             other_stages=other_stages,
             pp_group=pp_group,
         )

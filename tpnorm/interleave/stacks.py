@@ -81,34 +81,39 @@ class InterleavedLayer(KeepsResidual):
     """A base for a decoder layer, which runs its blocks `attention` and `mlp` as one stack."""
 
     schedule: Schedule
+    keywords: Any  # the decoder layer's method
 
-    def steps(self, tokens: TokenLayout | None) -> list[Step]:
-        options = {} if tokens is None else {"token_layout": tokens}
-        return [Step(self.attention, options), Step(self.mlp, {})]
+    def steps(self, tokens: TokenLayout | None, experts: Tensor | None = None) -> list[Step]:
+        of_attention, of_mlp = self.keywords(tokens, experts)
+        return [Step(self.attention, of_attention), Step(self.mlp, of_mlp)]
 
     def forward(
-        self, x: Tensor, residual: Tensor | None = None, tokens: TokenLayout | None = None
+        self,
+        x: Tensor,
+        residual: Tensor | None = None,
+        tokens: TokenLayout | None = None,
+        experts: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        return self.schedule.run(self.steps(tokens), x, residual)
+        return self.schedule.run(self.steps(tokens, experts), x, residual)
 
 
 def run_interleaved(
     schedule: Schedule,
     call_layer: Any,
-    layers: Sequence[tuple[Any, TokenLayout | None]],
+    layers: Sequence[tuple[Any, TokenLayout | None, Tensor | None]],
     x: Tensor,
     residual: Tensor | None,
 ) -> tuple[Tensor, Any]:
-    """Run a decoder's layers, each with its layout, in stacks that are as long as they can be.
+    """Run a decoder's layers, each with its layout and experts, in the longest possible stacks.
 
     A layer that is hooked, checkpointed or an FSDP2 unit goes through `call_layer`, and so is a
     stack of its own.
     """
     steps: list[Step] = []
-    for layer, layout in layers:
+    for layer, layout, experts in layers:
         if is_plain(layer, InterleavedLayer):
-            steps += layer.steps(layout)
+            steps += layer.steps(layout, experts)
         else:
-            x, residual = call_layer(layer, *schedule.run(steps, x, residual), layout)
+            x, residual = call_layer(layer, *schedule.run(steps, x, residual), layout, experts)
             steps = []
     return schedule.run(steps, x, residual)

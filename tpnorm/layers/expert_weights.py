@@ -13,6 +13,7 @@ from tpnorm.fused.matmul import Matmul, check_main_grad
 from tpnorm.fused.wire import choose_wire
 from tpnorm.layers.base import ParallelModule
 from tpnorm.layers.linear import LinearOptions, placement_of
+from tpnorm.layers.lora import LowRank
 from tpnorm.layers.uneven import MayBeEmpty
 from tpnorm.ops.backend import compute_dtype
 from tpnorm.parallel.layout import Layout
@@ -22,15 +23,11 @@ from tpnorm.torch_internals import unwrap
 
 
 class _Weight(ParallelModule):
-    """A weight `[..., out, in]` that its `MixtureOfExperts` computes with.
-
-    Attributes:
-        lora: None, or an adapter whose `factors(dtype)` gives this rank's `a` and scaled `b`.
-    """
+    """A weight `[..., out, in]` that its `MixtureOfExperts` computes with."""
 
     weight: nn.Parameter
     bias: nn.Parameter | None
-    lora: Any
+    adapter: LowRank | None
 
     def __init__(self, layout: Layout, bias: bool, options: LinearOptions) -> None:
         super().__init__(*placement_of(options))
@@ -42,8 +39,16 @@ class _Weight(ParallelModule):
             add_parameter(self, "bias", Layout(layout.shape[:-1], layout.dim), *where)
         else:
             self.register_parameter("bias", None)
-        self.register_module("lora", None)
+        self.register_module("adapter", None)
         self.reset_parameters()
+
+    @property
+    def lora(self) -> LowRank | None:
+        return self.adapter
+
+    def set_lora(self, adapter: LowRank | None) -> None:
+        """Give the weight an adapter, or take it away."""
+        self.adapter = adapter
 
     def reset_parameters(self) -> None:
         """Draw normal weights with `init_std`, or else `nn.Linear`'s. The bias becomes zero."""
@@ -84,9 +89,9 @@ class GateWeight(_Weight):
             return matrix, weight.dtype
         self._check_frozen(weight)
         wide = compute_dtype(weight.dtype)
-        a, b = self.lora.factors(wide)
+        a, b = self.lora.matrices()
         with torch.autocast(matrix.device.type, enabled=False):
-            return torch.addmm(matrix.to(wide), b, a), wide
+            return torch.addmm(matrix.to(wide), b.to(wide), a.to(wide)), wide
 
 
 class StackedWeight(MayBeEmpty, _Weight):
@@ -111,7 +116,7 @@ class StackedWeight(MayBeEmpty, _Weight):
         weight: Tensor = self.weight
         if self.lora is not None:
             self._check_frozen(weight)
-            a, b = self.lora.factors(dtype)
+            a, b = self.lora.matrices()
             factors = torch.cat([a, b.mT], 2).to(dtype)
             return LoraStack(dtype, self.takes_tokens, operand(weight), factors), factors
         if self._sharding.main_grad and weight.requires_grad and torch.is_grad_enabled():

@@ -1,4 +1,4 @@
-"""The low-rank adapter of one parallel linear."""
+"""The low-rank adapter of one parallel linear, or of a router."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -38,9 +38,13 @@ class LowRank(ParallelModule):
         self._of_weight: Layout = linear._sharding.layouts["weight"]
         self._sharding.reduce_grad = True
         where = linear.weight.device, compute_dtype(linear.weight.dtype)
-        add_parameter(self, "a", Layout((sum(adapted) * rank, linear.in_features)), *where)
-        add_parameter(self, "b", Layout((sum(self.adapted_rows), rank)), *where)
+        for name, layout in self._pair_layouts().items():
+            add_parameter(self, name, layout, *where)
         self.reset_parameters()
+
+    def _pair_layouts(self) -> dict[str, Layout]:
+        a = Layout((sum(self.adapted) * self.rank, self._of_weight.shape[1]))
+        return {"a": a, "b": Layout((sum(self.adapted_rows), self.rank))}
 
     @property
     def adapted_rows(self) -> list[int]:
@@ -49,9 +53,9 @@ class LowRank(ParallelModule):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Draw `a` as `nn.Linear` would and zero `b`, like PEFT. All ranks must call it."""
-        bound, a = self._of_weight.shape[1] ** -0.5, unwrap(self.a)
+        bound, a = self._of_weight.shape[-1] ** -0.5, unwrap(self.a)
         init_random(self, "a", lambda t, rng: t.uniform_(-bound, bound, generator=rng))
-        if not a.is_meta and a.numel():
+        if "a" in self._sharding.replicated and not a.is_meta and a.numel():
             a.copy_(comm.broadcast(a.clone(), self._group))  # the ranks' seeds may differ
         unwrap(self.b).zero_()
 
@@ -71,11 +75,14 @@ class LowRank(ParallelModule):
             b = layout.packing.interleave(b).unflatten(0, layout.stored_shape[:-1])
         return a[:, columns], b[tuple(rows)].flatten(0, -2)
 
+    def matrices(self) -> tuple[Tensor, Tensor]:
+        """Return this rank's `a` and scaled `b` as plain tensors, for one call."""
+        whole = stand_ins(self._sharding, {"a": self.a, "b": self.b})
+        return whole["a"], whole["b"] * (self.alpha / self.rank)
+
     def factors(self, matmul: Matmul) -> tuple[Tensor, int]:
         """Return this rank's `[a | b.T]` for one call of the linear, and the width of its `a`."""
-        whole = stand_ins(self._sharding, {"a": self.a, "b": self.b})
-        box = group_box(self._of_weight, self._group)
-        a, b = self._factors_of(box, whole["a"], whole["b"] * (self.alpha / self.rank))
+        a, b = self._factors_of(group_box(self._of_weight, self._group), *self.matrices())
         if matmul.rearrangement is not None:
             packing, extra_rows, extra_columns = matmul.rearrangement
             a, b = F.pad(a, (0, extra_columns)), F.pad(b, (0, 0, 0, extra_rows))

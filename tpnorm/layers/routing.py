@@ -19,6 +19,7 @@ class RoutedCall:
         self.shape, self.seq_dim = shape, seq_dim  # of all tokens: [s, b], [b, s] or [tokens]
         self.had_grad_enabled = torch.is_grad_enabled()
         self.parts: list[tuple[Any, Tensor, Tensor]] = []
+        self.row_length: int | None = None  # of the `input_ids`, if a decoder made the call
 
     def places(self, device: torch.device) -> Tensor:
         """Number the tokens, so that a part that is cut from the numbers shows which it has."""
@@ -40,7 +41,10 @@ class RoutedCall:
         whole = first.new_empty((math.prod(self.shape), first.shape[1]))
         for places, _, chosen in self.parts:
             whole[places.flatten()] = chosen
-        return whole.unflatten(0, self.shape)
+        whole = whole.unflatten(0, self.shape)
+        if self.row_length is None:
+            return whole
+        return whole.movedim(self.seq_dim, 1)[:, : self.row_length].contiguous()
 
 
 class Recorded(nn.Module):
@@ -80,6 +84,19 @@ class Routing:
     def __init__(self) -> None:
         self._calls: list[RoutedCall] | None = None
         self._lacks_graph = False
+
+    @staticmethod
+    def joined(routings: "list[Routing]") -> "Routing | None":
+        """Return all their calls as one recording, or None if they have none."""
+        whole = Routing()
+        whole._calls = [call for routing in routings for call in routing._calls or ()]
+        whole._lacks_graph = any([routing._lacks_graph for routing in routings])
+        return whole if whole._calls else None
+
+    def set_row_length(self, length: int) -> None:
+        """Have `chosen_experts` arrange these calls' tokens as a decoder's `input_ids` are."""
+        for call in self._calls or ():
+            call.row_length = length
 
     def _recorded(self) -> list[RoutedCall]:
         if self._calls is None:
@@ -132,8 +149,16 @@ class Routing:
         return self._totals().detach()[:, 1].long()
 
     def chosen_experts(self) -> list[Tensor]:
-        """Return each layer's `[s, b, top_k]`, which it would take again as `experts`."""
+        """Return each layer's `[s, b, top_k]`, which it would take again as `experts`.
+
+        From a `Llama` they are `[batch, length, top_k]`, and it takes the whole list as `experts`.
+        """
         return [call.chosen() for call in self._recorded()]
+
+
+def is_recorded(model: nn.Module) -> bool:
+    """Whether `record_routing` is collecting the calls of any module in `model`."""
+    return any([isinstance(m, Recorded) and m._calls is not None for m in model.modules()])
 
 
 @contextmanager

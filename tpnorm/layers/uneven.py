@@ -35,10 +35,11 @@ def own_width(whole: int, group: Group) -> int:
 class MayBeEmpty:
     """Lets FSDP2 take a module of whose weight this rank has nothing."""
 
+    _sharding: Any
     _splits_evenly = False
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("weight", "bias") and FSDP_MARK in self.__dict__ and value is not None:
+        if FSDP_MARK in self.__dict__ and name in self._sharding.sharded and value is not None:
             bypass_if_empty(getattr(self, name), value)
         super().__setattr__(name, value)
 

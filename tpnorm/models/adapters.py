@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -10,9 +10,12 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from tpnorm.layers.attention import ParallelAttention
+from tpnorm.layers.expert_lora import ExpertsLowRank
+from tpnorm.layers.expert_weights import ExpertsGateUp, GateWeight, StackedWeight
 from tpnorm.layers.linear import ColumnParallelLinear, RowParallelLinear
 from tpnorm.layers.lora import LowRank
 from tpnorm.layers.mlp import SwiGLUMLP
+from tpnorm.layers.moe import MixtureOfExperts
 from tpnorm.layers.ungated_mlp import ParallelMLP
 from tpnorm.models.decoder import Decoder
 from tpnorm.models.families import FAMILIES, Family, to_hugging_face
@@ -27,11 +30,22 @@ _PROJECTIONS: dict[type[nn.Module], dict[str, tuple[str, ...]]] = {
     ParallelAttention: {"qkv": ("q_proj", "k_proj", "v_proj"), "out": ("o_proj",)},
     SwiGLUMLP: {"gate_up": ("gate_proj", "up_proj"), "down": ("down_proj",)},
     ParallelMLP: {"up": ("up_proj",), "down": ("down_proj",)},
+    MixtureOfExperts: {
+        "router": ("gate",),
+        "gate_up": ("experts.gate_up_proj",),
+        "down": ("experts.down_proj",),
+        "shared_gate": ("shared_expert_gate",),
+    },
 }
+# The names that experts had before transformers stacked them, which PEFT still takes together.
+_UNSTACKED = {"gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3")], "down_proj": [("w2",)]}
 
 
 class NamedLinear(NamedTuple):
-    """A parallel linear, its path in the model, and PEFT's name for each projection in it."""
+    """A parallel linear, its path in the model, and PEFT's name for each projection in it.
+
+    The weights of a `MixtureOfExperts` count as linears with one projection each.
+    """
 
     linear: Any
     path: str
@@ -43,6 +57,18 @@ class NamedLinear(NamedTuple):
         if len(self.names) == 1:
             return (self.linear.out_features,)
         return self.linear._sharding.layouts["weight"].packing.parts
+
+    @property
+    def experts(self) -> int | None:
+        """How many experts' matrices the weight stacks, or None if it is one matrix."""
+        is_stacked = isinstance(self.linear, StackedWeight)
+        return self.linear._sharding.layouts["weight"].shape[0] if is_stacked else None
+
+    def other_names(self) -> list[list[str]]:
+        """Groups of names, each of which stands for these stacked experts if all are given."""
+        prefix, _, kind = self.names[0].rpartition(".")
+        groups = _UNSTACKED.get(kind, []) if self.experts else []
+        return [[_join(prefix, name) for name in group] for group in groups]
 
 
 def _family(model: Decoder) -> Family:
@@ -56,7 +82,7 @@ def _join(*names: str) -> str:
 
 
 def _walk(module: nn.Module, path: str, names: Sequence[str] = ()) -> Iterator[NamedLinear]:
-    if isinstance(module, ColumnParallelLinear | RowParallelLinear):
+    if isinstance(module, ColumnParallelLinear | RowParallelLinear | StackedWeight | GateWeight):
         packing = module._sharding.layouts["weight"].packing
         count = 1 if packing is None else len(packing.parts)
         if len(names) != count:
@@ -80,7 +106,12 @@ def named_linears(module: nn.Module) -> list[NamedLinear]:
     for decoder in module.modules():
         if isinstance(decoder, Decoder):
             family = _family(decoder)
-            in_decoders |= {s.linear: family.module_names(s.path) for s in _walk(decoder, "")}
+            for named in _walk(decoder, ""):
+                names = family.module_names(named.path)
+                is_stacked = names and named.experts
+                in_decoders[named.linear] = (
+                    [family.stacked_name(named.path)] if is_stacked else names
+                )
     found = {named.linear: named for named in _walk(module, "")}
     return [
         named._replace(names=in_decoders.get(named.linear) or named.names)
@@ -112,14 +143,27 @@ def _choose(
     if not listed or not all(isinstance(target, str) for target in listed):
         raise TypeError(f"targets must be {ALL_LINEAR!r} or a list of names, got {targets!r}")
     projections, chosen = [(named, name) for named in found for name in named.names], set()
+    others = [(named, name) for named in found for group in named.other_names() for name in group]
     for target in listed:
-        matches = {(n.path, name) for n, name in projections if _matches(n, name, target, is_one)}
+        matches = {
+            (n.path, name) for n, name in projections + others if _matches(n, name, target, is_one)
+        }
         if not matches:
             known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for _, name in projections))
             raise ValueError(
                 f"the target {target!r} names no parallel linear: there are {known or 'none'}"
             )
         chosen |= matches
+    for named in found:
+        for group in named.other_names():
+            given = [name for name in group if (named.path, name) in chosen]
+            if given == group:
+                chosen.add((named.path, named.names[0]))
+            elif given and (named.path, named.names[0]) not in chosen:
+                raise ValueError(
+                    f"the experts have one pair for {' and '.join(group)}, so targets must name "
+                    "both or neither"
+                )
     flagged = [(named, [(named.path, name) in chosen for name in named.names]) for named in found]
     return [(named, flags) for named, flags in flagged if any(flags)]
 
@@ -153,13 +197,27 @@ def add_lora(
     All ranks must call it, before DDP or FSDP2 and before the optimizer is built.
 
     Args:
-        rank, alpha: each projection gains `alpha / rank * b @ a`.
+        rank, alpha: each projection gains `alpha / rank * b @ a`. As in PEFT, an expert's gate
+            and up share one pair, of twice the rank and alpha.
         targets: as PEFT's `target_modules`: "all-linear", a list of names such as "q_proj", or a
             regular expression for whole names. A module's own name, such as "qkv", takes all its
             parts, with a pair for each.
     """
     checks.check_integer("rank", rank)
     checks.check_number("alpha", alpha, 1e-30)
+
+    def rank_and_alpha(named: NamedLinear) -> tuple[int, float]:
+        return (2 * rank, 2 * alpha) if isinstance(named.linear, ExpertsGateUp) else (rank, alpha)
+
+    add_adapters(module, targets, rank_and_alpha)
+
+
+def add_adapters(
+    module: nn.Module,
+    targets: str | Iterable[str],
+    rank_and_alpha: Callable[[NamedLinear], tuple[int, float]],
+) -> None:
+    """Do what `add_lora` does, with the rank and alpha that a function gives each linear."""
     found = named_linears(module)
     chosen, before, after = _choose_in_stage(module, found, targets)
     if adapted := [named for named in found if named.linear.lora is not None]:
@@ -174,7 +232,8 @@ def add_lora(
     module.requires_grad_(False)
     skip_seeds(before)
     for named, flags in chosen:
-        named.linear.set_lora(LowRank(named.linear, named.parts, flags, rank, alpha))
+        kind = ExpertsLowRank if named.experts else LowRank
+        named.linear.set_lora(kind(named.linear, named.parts, flags, *rank_and_alpha(named)))
     skip_seeds(after)
 
 

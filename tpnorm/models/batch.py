@@ -9,6 +9,7 @@ from torch import Tensor
 from tpnorm.context.layout import StripeLayout
 from tpnorm.context.stripes import own_stripe
 from tpnorm.fused.loss import IGNORE_INDEX
+from tpnorm.layers.routing import Routing
 from tpnorm.layers.sublayer import TokenOptions
 from tpnorm.ops import checks
 from tpnorm.ops.token_layout import TokenLayout, check_boundaries, check_tokens
@@ -34,8 +35,10 @@ class Batch:
         multiple: what the length is padded to a multiple of.
         seq_dim: where `input_ids` and `targets` get their sequence.
         cp: the ranks that split the rows. The ids, targets and layouts are this rank's stripe's.
+        experts: for each layer, None or the `[batch, length, top_k]` that it is to replay.
 
     Attributes:
+        routings: what the routers have done for the balancing loss, by the slice of layers.
         length: that of the rows before padding.
         layouts: each layer's `TokenLayout`, or None where it needs none.
         targets: each token's next label, or -100 where that starts another document. With a
@@ -55,13 +58,14 @@ class Batch:
         multiple: int,
         seq_dim: int,
         cp: Group,
+        experts: Sequence[Tensor | None] | None = None,
     ) -> None:
         multiple *= cp.size
 
         def arranged(values: Tensor, fill: int) -> Tensor:
             values = pad_end(values, 1, multiple, fill)
             values = values if cp.size == 1 else own_stripe(values, cp, 1)
-            return values if seq_dim else values.t().contiguous()
+            return values if seq_dim else values.transpose(0, 1).contiguous()
 
         self.length, self.divisor = input_ids.shape[1], _divisor(num_items_in_batch)
         self.read_out, for_loss = read_out, read_out is None
@@ -79,6 +83,10 @@ class Batch:
             if targets is not None and self.divisor is None:  # the mean is over the whole rows
                 self.divisor = (targets != IGNORE_INDEX).sum().clamp(min=1)
         self.input_ids = arranged(input_ids, 0)
+        self.experts = [
+            e if e is None else arranged(e, 0) for e in experts or [None] * len(windows)
+        ]
+        self.routings: dict[tuple[int | None, ...], Routing] = {}
         self.targets = None if targets is None else arranged(targets, IGNORE_INDEX)
 
 

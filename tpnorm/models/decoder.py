@@ -1,5 +1,6 @@
 """A Llama-style decoder, from tpnorm's layers: the embedding, the layers, and the read-out."""
 
+from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any, NamedTuple, Unpack
@@ -23,6 +24,13 @@ from tpnorm.layers.embedding import VocabParallelEmbedding
 from tpnorm.layers.sublayer import TokenOptions
 from tpnorm.models.batch import Batch, ReadOut, check_ids
 from tpnorm.models.config import LlamaConfig
+from tpnorm.models.experts import (
+    Experts,
+    check_balancing,
+    experts_by_layer,
+    recording,
+    with_balancing_loss,
+)
 from tpnorm.models.layer import DecoderLayer, add_norm, call_layer
 from tpnorm.models.scheduled import after_stage, before_stage
 from tpnorm.models.stage import as_layer_inputs, check_stage, keep_own_parts, seeded_as_whole
@@ -96,6 +104,8 @@ class Decoder(ParallelModule):
         self._built_from = deepcopy(config)
         self.config, self.backend, self._windows = config, backend, config.sliding_windows()
         self.stage, self._seeds_of_other_stages = check_stage(stage, config), (0, 0)
+        self._is_sparse = bool(config.sparse_layers())
+        check_balancing(self)
         placement = self._placement(device if stage is None else "meta", dtype)
         std = config.initializer_range
         options = {**placement, "backend": backend}
@@ -174,9 +184,11 @@ class Decoder(ParallelModule):
         num_items_in_batch: int | Tensor | None,
         read_out: ReadOut | None,
         tokens: TokenOptions,
+        experts: Experts | None,
     ) -> tuple[Batch, list[checks.IdRangeCheck]]:
         """Return the batch, and the checks of its values, which wait for the GPU to finish."""
         check_ids(input_ids, labels, self._device())
+        check_balancing(self)
         guard_forward(self)
         for group in (self._group, self._sharding.cp):
             check_replicated("input_ids", input_ids, group)
@@ -194,6 +206,7 @@ class Decoder(ParallelModule):
             multiple=self._group.size if self.sequence_parallel else 1,
             seq_dim=self.seq_dim,
             cp=self._sharding.cp,
+            experts=None if experts is None else experts_by_layer(self, experts, input_ids),
         )
         id_checks = []
         if is_plain(self.embedding, VocabParallelEmbedding):  # any other checks its own input
@@ -211,6 +224,7 @@ class Decoder(ParallelModule):
         labels: Tensor | None = None,
         num_items_in_batch: int | Tensor | None = None,
         read_out: ReadOut | None = None,
+        experts: Experts | None = None,
         **tokens: Unpack[TokenOptions],
     ) -> Batch:
         """Check the arguments of `forward`, and return the `batch` that its three parts take."""
@@ -221,7 +235,9 @@ class Decoder(ParallelModule):
                 "cannot be called alone: call them in the forward of a module that owns the model, "
                 "and make that module the unit"
             )
-        batch, id_checks = self._prepare(input_ids, labels, num_items_in_batch, read_out, tokens)
+        batch, id_checks = self._prepare(
+            input_ids, labels, num_items_in_batch, read_out, tokens, experts
+        )
         for check in id_checks:
             check.finish()
         return batch
@@ -244,11 +260,12 @@ class Decoder(ParallelModule):
         """Run this rank's tokens through all layers, or some, and return `(x, residual)`."""
         if not isinstance(layers, slice):
             raise TypeError(f"layers must be a slice, got {type(layers).__name__}")
-        with_layouts = list(zip(self.layers, batch.layouts, strict=True))[layers]
-        if self._schedule is not None:
-            return run_interleaved(self._schedule, call_layer, with_layouts, x, residual)
-        for layer, layout in with_layouts:
-            x, residual = call_layer(layer, x, residual, layout)
+        calls = list(zip(self.layers, batch.layouts, batch.experts, strict=True))[layers]
+        with recording(self, batch, layers) if self._is_sparse else nullcontext():
+            if self._schedule is not None:
+                return run_interleaved(self._schedule, call_layer, calls, x, residual)
+            for layer, layout, experts in calls:
+                x, residual = call_layer(layer, x, residual, layout, experts)
         return x, residual
 
     def read_out(self, x: Tensor, residual: Tensor | None, batch: Batch) -> LlamaOutput:
@@ -287,7 +304,8 @@ class Decoder(ParallelModule):
             logits = result if self.seq_dim else result.transpose(0, 1)
             return LlamaOutput(None, logits[:, : batch.length].contiguous())
         result = sum_over_stripes(result, self._sharding.cp)
-        return LlamaOutput(result if batch.divisor is None else result / batch.divisor, None)
+        loss = result if batch.divisor is None else result / batch.divisor
+        return LlamaOutput(with_balancing_loss(self, loss, batch), None)
 
     def _whole_logits(self, y: Tensor, weight: Tensor) -> Tensor:
         group, size = self._group, self._built_from.vocab_size
@@ -314,6 +332,7 @@ class Decoder(ParallelModule):
         max_length_q: int | None = None,
         max_length_k: int | None = None,
         read_out: ReadOut | None = None,
+        experts: Experts | None = None,
         hidden: Tensor | None = None,
     ) -> LlamaOutput:
         """Return the loss if `labels` are given, and else the logits.
@@ -326,11 +345,14 @@ class Decoder(ParallelModule):
             position_ids: positions that restart mark packed documents.
             num_items_in_batch: divide the summed loss by this in place of this batch's count of
                 targets. With the count over all micro-batches, their losses add up to one batch's.
+                A balancing loss then counts by this batch's share of them.
             cu_seq_lens_q, cu_seq_lens_k, max_length_q, max_length_k: the documents, as the
                 flattening collator of transformers gives them. See `TokenLayout`.
             read_out: takes the head's place, and its result that of the logits. `log_probs` and
                 `hidden_states` come this way, so that FSDP2 and hooks see them as a call. Its
                 targets are -100 unless the token and the next are real, and of one document.
+            experts: a `[batch, length, top_k]` for each sparse layer, in place of its router's
+                choice. `record_routing` gives them, as `chosen_experts()`.
             hidden: for a stage after the first, the output of the one before. A stage returns one
                 tensor, as torch's schedules need, and no `LlamaOutput`.
         """
@@ -344,7 +366,9 @@ class Decoder(ParallelModule):
             "max_length_q": max_length_q,
             "max_length_k": max_length_k,
         }
-        batch, id_checks = self._prepare(input_ids, labels, num_items_in_batch, read_out, tokens)
+        batch, id_checks = self._prepare(
+            input_ids, labels, num_items_in_batch, read_out, tokens, experts
+        )
         if self.stage is not None:
             return self._run_stage(batch, hidden, id_checks)
         # Unlike a call of `self.read_out`, this frees x and the residual before the head's peak.
@@ -353,7 +377,9 @@ class Decoder(ParallelModule):
             check.finish()
         return self._run_head(y, batch)
 
-    def hidden_states(self, input_ids: Tensor, **tokens: Unpack[TokenOptions]) -> Tensor:
+    def hidden_states(
+        self, input_ids: Tensor, *, experts: Experts | None = None, **tokens: Unpack[TokenOptions]
+    ) -> Tensor:
         """Return the last norm's `[batch, length, hidden]`, whole on every rank.
 
         The keywords are those of `forward`. Every rank must compute the same loss from the result.
@@ -366,7 +392,7 @@ class Decoder(ParallelModule):
                 return y
             return gather_sequence(y, self._group, grad="slice", seq_dim=self.seq_dim)
 
-        return through_ddp(self)(input_ids, read_out=read_out, **tokens).logits
+        return through_ddp(self)(input_ids, read_out=read_out, experts=experts, **tokens).logits
 
     def log_probs(
         self,
@@ -374,6 +400,7 @@ class Decoder(ParallelModule):
         *,
         temperature: float = 1.0,
         labels: Tensor | None = None,
+        experts: Experts | None = None,
         **tokens: Unpack[TokenOptions],
     ) -> tuple[Tensor, Tensor]:
         """Return each next token's log-probability, and the entropy there: `[batch, length - 1]`.
@@ -392,5 +419,6 @@ class Decoder(ParallelModule):
             options = self._head_options(weight)
             return torch.stack(log_probs_of_head(y, weight, targets, options, temperature), -1)
 
-        both = through_ddp(self)(input_ids, labels=labels, read_out=read_out, **tokens).logits
+        call = through_ddp(self)
+        both = call(input_ids, labels=labels, read_out=read_out, experts=experts, **tokens).logits
         return both[:, :-1, 0].contiguous(), both[:, :-1, 1].contiguous()

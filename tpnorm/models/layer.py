@@ -15,6 +15,7 @@ from tpnorm.layers.block import (
     call_keeping_residual,
 )
 from tpnorm.layers.mlp import SwiGLUMLP
+from tpnorm.layers.moe import MixtureOfExperts
 from tpnorm.layers.norm import AddRMSNorm, RMSNorm
 from tpnorm.models.config import ACTIVATIONS, LlamaConfig
 from tpnorm.ops.token_layout import TokenLayout
@@ -85,8 +86,24 @@ def _mlp(config: LlamaConfig, options: Options) -> SwiGLUMLP:
     return SwiGLUMLP(hidden, ffn, bias=config.mlp_bias, activation=activation, **options)
 
 
+def _experts(config: LlamaConfig, options: Options) -> MixtureOfExperts:
+    assert config.num_experts is not None
+    activation: Any = ACTIVATIONS[config.hidden_act]
+    return MixtureOfExperts(
+        config.hidden_size,
+        config.expert_size(),
+        config.num_experts,
+        config.num_experts_per_tok,
+        normalize=config.norm_topk_prob,
+        shared_ffn_size=config.shared_expert_intermediate_size,
+        shared_gate=config.shared_expert_intermediate_size is not None,
+        activation=activation,
+        **{name: value for name, value in options.items() if name != "fp8_gate_up"},
+    )
+
+
 class DecoderLayer(KeepsResidual, ParallelModule):
-    """Attention and an MLP, `(x, residual) -> (x, residual)`. The next norm adds the two."""
+    """Attention and an MLP or experts, `(x, residual) -> (x, residual)`. The next norm adds."""
 
     def __init__(
         self,
@@ -99,24 +116,42 @@ class DecoderLayer(KeepsResidual, ParallelModule):
         """Build layer `index`. `options` go to the norms and to both sublayers."""
         super().__init__(options["tp_group"], options["sequence_parallel"], options["seq_dim"])
         attention = _attention(config, index, {**options, **attention_options})
-        mlp = _mlp(config, {**options, **mlp_options})
+        self.is_sparse = config.is_sparse(index)
+        mlp = (_experts if self.is_sparse else _mlp)(config, {**options, **mlp_options})
         # The first block gets the embeddings, which are no sublayer's output.
         self.attention = _block(config, attention, index > 0, options)
         self.mlp = _block(config, mlp, True, options)
 
+    def keywords(
+        self, tokens: TokenLayout | None, experts: Tensor | None
+    ) -> tuple[Options, Options]:
+        """Return the keywords for the attention block, and those for the MLP's."""
+        of_layout: Options = {} if tokens is None else {"token_layout": tokens}
+        of_mlp = of_layout if self.is_sparse else {}
+        return of_layout, of_mlp if experts is None else {**of_mlp, "experts": experts}
+
     def forward(
-        self, x: Tensor, residual: Tensor | None = None, tokens: TokenLayout | None = None
+        self,
+        x: Tensor,
+        residual: Tensor | None = None,
+        tokens: TokenLayout | None = None,
+        experts: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        options = {} if tokens is None else {"token_layout": tokens}
-        x, residual = self.attention(x, residual, **options)
-        return self.mlp(x, residual)
+        of_attention, of_mlp = self.keywords(tokens, experts)
+        x, residual = self.attention(x, residual, **of_attention)
+        return self.mlp(x, residual, **of_mlp)
 
 
 def call_layer(
-    layer: Any, x: Tensor, residual: Tensor | None, layout: TokenLayout | None
+    layer: Any,
+    x: Tensor,
+    residual: Tensor | None,
+    layout: TokenLayout | None,
+    experts: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """Call one layer, which may be inside a wrapper that is an FSDP2 unit or a checkpoint."""
-    out, residual = call_keeping_residual(layer, layer, x, residual, layout)
+    replayed = () if experts is None else (experts,)
+    out, residual = call_keeping_residual(layer, layer, x, residual, layout, *replayed)
     has_no_graph = torch.is_grad_enabled() and not (x.requires_grad or out.requires_grad)
     if has_no_graph and any([parameter.requires_grad for parameter in layer.parameters()]):
         raise ValueError(
