@@ -44,6 +44,7 @@ def test_results_and_generated_tokens(family, changes):
     assert own < 0.65 * whole
     assert_same_results(parallel, plain)
 
+    plain.config.output_router_logits = parallel.config.output_router_logits = False
     prompt = {name: x.flip(1) for name, x in tiny_batch(DEVICE).items() if name != "labels"}
     options = {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}
     got, want = [model.generate(**prompt, **options) for model in (parallel, plain)]

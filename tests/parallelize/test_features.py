@@ -148,6 +148,37 @@ def test_dropout_and_sampling_on_ranks_with_other_seeds():
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.parametrize(("family", "kind"), [("qwen3_moe", "group"), ("gpt_oss", "mesh")])
+def test_lora_on_experts_and_their_router(family, kind):
+    peft = pytest.importorskip("peft")
+    targets = ["experts.gate_up_proj", "experts.down_proj", "gate.weight", "router.weight"]
+    models = []
+    for model in pair(small(family), kind):
+        torch.manual_seed(3)
+        config = peft.LoraConfig(
+            r=2, target_modules=["v_proj"], target_parameters=targets, init_lora_weights=False
+        )
+        models.append(peft.get_peft_model(model, config))
+    plain, parallel = models
+    assert_same_results(parallel, plain)
+    merged = tpnorm.full_state_dict(parallel.merge_and_unload())
+    assert_same(merged, plain.merge_and_unload().state_dict())
+
+
+@pytest.mark.ranks(2)
+def test_lora_in_bfloat16_with_dropout():
+    peft = pytest.importorskip("peft")
+    _, model = pair(small().bfloat16())
+    config = peft.LoraConfig(target_modules="all-linear", lora_dropout=0.2, init_lora_weights=False)
+    model = peft.get_peft_model(model, config).train()
+    torch.manual_seed(dist.get_rank())
+    model(**tiny_batch(DEVICE)).loss.backward()
+    grads = [p.grad.to_local().flatten() for p in model.parameters() if p.requires_grad]
+    assert all(grad.dtype is torch.float32 and grad.any() for grad in grads)
+    assert_replicated(torch.cat(grads))
+
+
+@pytest.mark.ranks(2)
 def test_autocast():
     plain, parallel = pair(small("qwen3_moe", mlp_only_layers=[0], num_experts_per_tok=4))
     with torch.autocast(DEVICE, torch.bfloat16):

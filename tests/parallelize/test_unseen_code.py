@@ -31,6 +31,13 @@ def _shifted_tokens(layer, x, **options):
     return type(layer).__base__.forward(layer, x, **options)
 
 
+def _reaching_in(layer, x, **options):
+    attention = layer.self_attn
+    penalty = attention.q_norm.weight.square().sum() * attention.num_key_value_groups
+    features = layer.mlp.gate_proj(x).mean(-1, keepdim=True) + layer.mlp.down_proj.weight[3, 5]
+    return type(layer).__base__.forward(layer, x, **options) + features * penalty
+
+
 def _mixed_heads(attention, **options):
     hook = attention.o_proj.register_forward_pre_hook(lambda _, args: args[0].roll(8, -1))
     with hook:
@@ -53,6 +60,7 @@ CHANGES = {
     "a half gradient": ("mlp", lambda m, x: _mlp(m, x, lambda h: (h + h.detach()) / 2), True),
     "mixed heads": ("self_attn", _mixed_heads, False),
     "another norm": ("input_layernorm", lambda m, x: F.normalize(x, p=1, dim=-1) * m.weight, True),
+    "reaching in": ("", _reaching_in, True),
     "shifted tokens": ("", _shifted_tokens, True),
 }
 
@@ -61,7 +69,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_changed_module_gives_the_plain_results(change):
     name, forward, can_split = CHANGES[change]
-    model = small(num_hidden_layers=1).train()
+    model = small("qwen3", num_hidden_layers=1, num_key_value_heads=1).train()
     model.model.layers[0].mlp.up_proj.weight.data *= 300  # so that the clamp matters
     module = model.model.layers[0].get_submodule(name)
     module.__class__ = type("Changed", (type(module),), {"forward": forward})

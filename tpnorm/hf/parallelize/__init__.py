@@ -17,7 +17,7 @@ tried on a twin of the model before anything changes.
 
 | Runs | |
 |---|---|
-| `api.py` | Applies the plan |
+| `api.py`, `install.py` | Checks the arguments, and applies the plan |
 | `split_tensor.py`, `rules.py` | `SplitTensor`, and the operations that leave it split |
 | `parameters.py` | Shards the parameters, and gives a running model what it should compute with |
 | `calls.py` | What happens as a call enters and leaves the model |

@@ -2,6 +2,7 @@
 
 import functools
 import types
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -38,6 +39,8 @@ def watch_model(model: Any, last_layer: nn.Module | None, leaks: Leaks) -> None:
 
     @functools.wraps(getattr(model.forward, "__func__", type(model).forward))
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return _uncompiled(forward, self, *args, **kwargs)
         own_forward, last_layer, leaks = self._watched
         if not is_running():
             if last_layer is not None:
@@ -68,6 +71,8 @@ def for_checkpoint(group: Group, forward: Callable[..., Any], args: Any) -> tupl
 
 
 def _call(module: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return _uncompiled(_call, module, call, args, kwargs)
     is_outermost = not is_running()
     depth.calls += 1
     try:
@@ -75,6 +80,12 @@ def _call(module: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     finally:
         depth.calls -= 1
     return _gathered(output, {}) if is_outermost else output
+
+
+@torch.compiler.disable  # the compiler would read the parameters past their `Reader`
+def _uncompiled(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    warnings.warn("torch.compile leaves a parallelized model uncompiled", stacklevel=1)
+    return function(*args, **kwargs)
 
 
 def _gathered(value: Any, done: dict[int, Any]) -> Any:

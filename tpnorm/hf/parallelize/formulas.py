@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from tpnorm.checkpointing.override import overridden
 from tpnorm.hf.parallelize.twin import Observer, differs, seeded
+from tpnorm.ops.experts.api import experts_swiglu
 from tpnorm.ops.norm.api import layer_norm, rms_norm
 
 _EPS_NAMES = ("eps", "variance_epsilon", "epsilon")
@@ -175,8 +176,6 @@ class ExpertsFormula(NamedTuple):
         self, x: Tensor, chosen: Tensor, weights: Tensor, parameters: Sequence[Any], **options: Any
     ) -> Tensor:
         """Run `experts_swiglu` with the `EXPERT_PARAMETERS` as transformers stores them."""
-        from tpnorm.ops.experts.api import experts_swiglu
-
         gate_up, down, gate_up_bias, down_bias = parameters
         return experts_swiglu(
             x,

@@ -2,27 +2,25 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from tpnorm.fused.activation import Gate, recompute_norm
-from tpnorm.fused.matmul import autocast_dtype
 from tpnorm.fused.split_norm import split_norm
-from tpnorm.hf.parallelize.formulas import EXPERT_PARAMETERS, MLPFormula, NormFormula
+from tpnorm.hf.parallelize.formulas import MLPFormula, NormFormula
 from tpnorm.hf.parallelize.linears import Sources, row
-from tpnorm.hf.parallelize.parameters import Cut, own_share, reader_of
+from tpnorm.hf.parallelize.parameters import Activity, Cut, own_share
 from tpnorm.hf.parallelize.split_tensor import from_own_tokens, has_own_tokens, own_tokens, whole
-from tpnorm.hf.parallelize.sublayers import LINEAR_FORWARDS, group_of_module, joint_columns
+from tpnorm.hf.parallelize.sublayers import group_of_module, joint_columns, linear_forward
 from tpnorm.kernels.spec import GatedInputs, GatedSpec, NormInputs
 from tpnorm.ops.backend import uses_triton
 from tpnorm.ops.gated.api import fused_gate
 from tpnorm.ops.norm.api import fused_norm
 from tpnorm.ops.norm.arguments import NormOptions
-from tpnorm.parallel.collectives import collective, pad_end
-from tpnorm.parallel.group import chunk_range
+from tpnorm.parallel.group import Group
 from tpnorm.torch_internals import (
     backward_hook_slots,
     forward_hook_slots,
@@ -72,10 +70,18 @@ def norm_forward(module: Any, /, *args: Any, **kwargs: Any) -> Tensor:
     return y
 
 
+class AcrossHeads(NamedTuple):
+    features: Cut
+    group: Group
+    activity: Activity
+
+
 def split_norm_forward(module: Any, x: Tensor) -> Tensor:
     """A norm across the heads of all ranks, as in OLMo."""
-    cut: Cut = module._features
-    group, width = module._group, max([run.stop for runs in cut.runs for run in runs])
+    cut, group, activity = module._across
+    if not activity.calls:
+        return norm_forward(module, x)
+    width = max([run.stop for runs in cut.runs for run in runs])
     share = None
     if sum(map(cut.width, range(group.size))) > width:  # a KV head on several ranks counts once
         holders = torch.zeros(width, device=x.device)
@@ -117,7 +123,7 @@ def gated(formula: MLPFormula, projected: Sequence[Tensor]) -> Tensor:
 def _is_unobserved(linear: nn.Module) -> bool:
     forward = getattr(vars(linear).get("forward"), "__func__", None)
     has_hooks = any(map(len, (*forward_hook_slots(linear), *backward_hook_slots(linear))))
-    return forward in LINEAR_FORWARDS.values() and not has_hooks
+    return forward is linear_forward and not has_hooks
 
 
 def mlp_forward(module: Any, /, *args: Any, **kwargs: Any) -> Tensor:
@@ -135,23 +141,3 @@ def mlp_forward(module: Any, /, *args: Any, **kwargs: Any) -> Tensor:
     gate = Gate(GatedSpec(mlp.activation, uses_triton(projected[0], None)))
     weight, bias = own_share(down, "weight"), own_share(down, "bias")
     return row(projected[0], weight, bias, group_of_module(down), gate)
-
-
-def experts_forward(module: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-    """This rank's experts on all tokens, under the routing that the model has computed."""
-    group, count = group_of_module(module), reader_of(module).sharding.layouts["down_proj"].shape[0]
-    local = own_tokens(x, group)
-    tokens = collective(
-        local.to(autocast_dtype(local) or x.dtype), group, 0, "gather", "reduce_scatter"
-    )
-    weights = collective(whole(weights), group, 0, "keep", "sum")
-    partial = module._formula.apply(
-        tokens[: len(x)] if len(tokens) > len(x) else tokens,
-        whole(chosen),
-        weights,
-        [own_share(module, name) for name in EXPERT_PARAMETERS],
-        first_expert=chunk_range(count, group.size, group.rank).start,
-        num_experts=count,
-    )
-    summed = collective(pad_end(partial, 0, group.size), group, 0, "reduce_scatter", "gather")
-    return from_own_tokens(summed.to(x.dtype), x.shape[:-1], group)

@@ -92,14 +92,28 @@ def for_own_tokens(tensor: Tensor, group: Group) -> Tensor:
     return collective(tensor, group, 0, "keep", "sum") if summed is None else summed
 
 
+class Activity:
+    """Counts the running calls of one split sublayer. Copies of its modules share the count.
+
+    Only within such a call do its modules work on a rank's share. Code that reaches into the
+    sublayer from outside, such as a penalty on one of its weights, finds them whole.
+    """
+
+    calls = 0
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Activity":
+        return self
+
+
 @dataclass
 class Reader:
     """How one module's own parameters are read."""
 
     sharding: Sharding
-    inner: set[str] = field(default_factory=set)  # those of which a rank has a partial gradient
+    inner: dict[str, Activity] = field(default_factory=dict)  # of a split sublayer, by name
     cuts: dict[str, Cut] = field(default_factory=dict)
     routes: dict[str, Route] = field(default_factory=dict)
+    deltas: list[tuple[str, Tensor]] = field(default_factory=list)  # from LoRA, during a call
 
     def __call__(self, name: str, parameter: Tensor) -> Tensor:
         group, layout = self.sharding.group, self.sharding.layouts.get(name)
@@ -114,14 +128,17 @@ class Reader:
             weight = joined(to_local(parameter), split, layout.shape)
             weight.contents.is_weight = True
             return weight
-        if name in self.inner:
+        if name in self.inner and self.inner[name].calls:
             return self.partial(name, parameter)
         summed = self.summed(name, parameter)
         if not (summed.requires_grad and torch.is_grad_enabled()):
-            return summed
+            return self._adapted(name, summed)
         averaged = _averaged(summed, group.size)
         vars(averaged)[_SUMMED] = summed
-        return averaged
+        return self._adapted(name, averaged)
+
+    def _adapted(self, name: str, values: Tensor) -> Tensor:
+        return sum([delta for target, delta in self.deltas if target == name], values)
 
     def summed(self, name: str, parameter: Tensor) -> Tensor:
         """Return a replicated parameter's values, whose gradient backward sums."""
@@ -141,8 +158,11 @@ class Reader:
             return values if cut is None else cut.take(values, self.sharding.group.rank)
         local, route = to_local(parameter), self.routes.get(name)
         if cut is None or route is None:
-            return local
+            return self._adapted(name, local)
         return route(local.movedim(cut.dim, -1)).movedim(-1, cut.dim)
+
+    def set_inner(self, name: str, activity: Activity) -> None:
+        self.inner[name] = activity
 
     def set_cut(self, name: str, cut: Cut) -> None:
         """Note the cut. If it is not that of the shards, the rows will travel in each call."""
@@ -168,7 +188,7 @@ def own_share(module: nn.Module, name: str) -> Any:
 
 
 @torch.no_grad()
-def _first_ranks_part(whole: Tensor, dim: int | None, group: Group, device: torch.device) -> Tensor:
+def first_ranks_part(whole: Tensor, dim: int | None, group: Group, device: torch.device) -> Tensor:
     """Return this rank's part of the first rank's values. One part at a time is on the device."""
     if dim is None:
         return comm.broadcast(whole.detach().to(device, copy=True), group)
@@ -195,7 +215,7 @@ def place(
                 owners.setdefault(parameter, []).append((module, name))
     for whole in list(owners):
         layout = Layout(tuple(whole.shape), dims.get(whole))
-        local = _first_ranks_part(whole, layout.dim, group, device)
+        local = first_ranks_part(whole, layout.dim, group, device)
         parameter = nn.Parameter(to_group_kind(local, layout, group), whole.requires_grad)
         repeats = layout.dim is not None and checksums.repeats(
             whole.detach(), layout.dim, group.size

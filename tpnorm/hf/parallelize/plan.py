@@ -54,6 +54,18 @@ def _is_plain_linear(module: nn.Module) -> bool:
     return not has_own_forward and parameter_slots(module).get("weight") is not None
 
 
+def _padding(ids: Tensor) -> Tensor:
+    mask = torch.ones_like(ids)
+    mask[-1, -1] = 0
+    return mask
+
+
+def _without_experts(*args: Tensor, **kwargs: Tensor) -> Tensor:
+    """Depend on the tokens and the router's weights, as experts do."""
+    x, weights = [t for t in (*args, *kwargs.values()) if t.is_floating_point()]
+    return x * weights.sum(-1, keepdim=True).to(x.dtype)
+
+
 class _Planner:
     """Judges each module of the twin's layers as its call ends, and so children before parents."""
 
@@ -80,9 +92,7 @@ class _Planner:
                     known[kind] = formulas.experts_formula(module)
                 if known[kind] is not None:
                     self.plan.experts[module] = known[kind]
-                    module.forward = lambda x, chosen, weights: (
-                        x * weights.sum(-1, keepdim=True).to(x.dtype)
-                    )
+                    module.forward = _without_experts
 
     def before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if not self.is_busy:
@@ -114,11 +124,9 @@ class _Planner:
 
     def _sublayer(self, call: Call) -> SublayerPlan | None:
         module = call.module
-        free = [
-            m
-            for m in module.modules()
-            if _is_plain_linear(m) and self.owners.get(m, module) is module
-        ]
+        has_router = any([part in self.plan.experts for part in module.modules()])
+        parts = module.children() if has_router else module.modules()
+        free = [m for m in parts if _is_plain_linear(m) and self.owners.get(m, module) is module]
         if len(free) < 2:
             return None
         norms = [m for m in module.children() if m in self.plan.norms and module not in self.layers]
@@ -170,7 +178,8 @@ class _Planner:
                     hooks.enter_context(module.register_forward_hook(self.after))
             for training in (True, False):
                 twin.model.train(training)
-                twin.run(twin.ids(2, 7))
+                ids = twin.ids(2, 7)
+                twin.run(ids, **({} if training else {"attention_mask": _padding(ids)}))
 
     def keep_shared_heads_together(self) -> None:
         """Layers that hand each other keys and values are either all split or all whole."""

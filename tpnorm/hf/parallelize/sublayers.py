@@ -2,7 +2,7 @@
 
 import types
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -11,9 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from tpnorm.checkpointing.override import overridden
 from tpnorm.hf.parallelize.calls import own_random_state
 from tpnorm.hf.parallelize.linears import column, row, without_filling
-from tpnorm.hf.parallelize.parameters import Cut, own_share, reader_of
+from tpnorm.hf.parallelize.parameters import Activity, Cut, own_share, reader_of
 from tpnorm.hf.parallelize.split_tensor import (
     Split,
     from_own_tokens,
@@ -63,7 +64,7 @@ def _column(linear: Any, input: Tensor) -> Tensor:
     followers = vars(linear).get("_followers")
     if not followers:
         waiting = vars(input).get(_PRODUCTS, {}).pop(linear, None)
-        if waiting is not None and waiting[0] == _state(linear, input):
+        if waiting is not None and waiting[0] == _state(input):
             return waiting[1]
     # The weight of another FSDP2 unit is not there yet.
     linears = [linear, *[other for other in followers or () if not isinstance(other, FSDPModule)]]
@@ -73,11 +74,11 @@ def _column(linear: Any, input: Tensor) -> Tensor:
     # Copies, since a view that backward saves would keep all of them.
     first, *others = [part.contiguous() for part in together.split(widths, -1)]
     pairs = zip(linears[1:], others, strict=True)
-    vars(input)[_PRODUCTS] = {other: (_state(other, input), out) for other, out in pairs}
+    vars(input)[_PRODUCTS] = {other: (_state(input), out) for other, out in pairs}
     return first
 
 
-def _state(linear: nn.Module, x: Tensor) -> tuple[Any, ...]:
+def _state(x: Tensor) -> tuple[Any, ...]:
     return 0 if x.is_inference() else version_of(x), torch.is_grad_enabled()
 
 
@@ -97,16 +98,22 @@ def _second(linear: Any, input: Tensor) -> Tensor:
     return F.linear(input, *_weights(linear))
 
 
-LINEAR_FORWARDS = {"column": _column, "row": _row, "shared": _shared, "second": _second}
+_BY_ROLE = {"column": _column, "row": _row, "shared": _shared, "second": _second}
 
 
-def give_role(linear: Any, role: Role) -> None:
-    linear.__dict__["_role"] = role
+def linear_forward(linear: Any, input: Tensor) -> Tensor:
+    if not linear._activity.calls:
+        return F.linear(input, linear.weight, linear.bias)
+    return _BY_ROLE[linear._role.kind](linear, input)
+
+
+def give_role(linear: Any, role: Role, activity: Activity) -> None:
+    linear.__dict__["_role"], linear.__dict__["_activity"] = role, activity
     if role.cut is not None:
         reader_of(linear).set_cut("weight", role.cut)
         if role.kind != "row" and "bias" in linear._sharding.layouts:
             reader_of(linear).set_cut("bias", role.cut)
-    set_forward(linear, LINEAR_FORWARDS[role.kind])
+    set_forward(linear, linear_forward)
 
 
 @dataclass
@@ -115,9 +122,12 @@ class SplitSublayer:
 
     group: Group
     forward: Any  # the sublayer's own, or a fused one, as a method
+    activity: Activity
     linears: dict[str, nn.Module]  # by their paths
+    attributes: list[tuple[nn.Module, str, Any]]  # this rank's, for the length of a call
     heads: Cut | None
     has_dropout: bool
+    is_layer: bool  # its MLP's linears stand in the layer itself, beside other sublayers
 
 
 def has_dropout(module: nn.Module) -> bool:
@@ -144,23 +154,26 @@ def _check_linears(module: Any) -> bool:
 
 
 def sublayer_forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Run the sublayer with this rank's dropout masks, and give attention weights for all heads."""
+    """Run the sublayer on this rank's share, and give its attention weights for all heads."""
     split: SplitSublayer = module._split
-    adapted, group, randomness = _check_linears(module), split.group, nullcontext()
-    if (
-        module.training
-        and group.size > 1
-        and (split.has_dropout or (adapted and has_dropout(module)))
-    ):
-        # Each rank must draw for its own tokens only, also before the first linear.
-        x = args[0] if args else kwargs.get("hidden_states")
-        if isinstance(x, Tensor):
-            x, randomness = _by_tokens(x, group), own_random_state(group, x.device)
-            args, kwargs = (
-                ((x, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": x})
-            )
-    with randomness:
-        output = split.forward(*args, **kwargs)
+    adapted, group = _check_linears(module), split.group
+    drops = module.training and (split.has_dropout or (adapted and has_dropout(module)))
+    x = args[0] if args else kwargs.get("hidden_states")
+    with ExitStack() as stack:
+        if drops and group.size > 1 and not split.is_layer and isinstance(x, Tensor):
+            stack.enter_context(own_random_state(group, x.device))
+            # Each rank must then draw for its own tokens only, also before the first linear.
+            if args:
+                args = _by_tokens(x, group), *args[1:]
+            else:
+                kwargs["hidden_states"] = _by_tokens(x, group)
+        for part, name, value in split.attributes:
+            stack.enter_context(overridden(part, name, value))
+        split.activity.calls += 1
+        try:
+            output = split.forward(*args, **kwargs)
+        finally:
+            split.activity.calls -= 1
     if split.heads is None or type(output) is not tuple:
         return output
     return output[0], *[_all_heads(entry, split.heads, group) for entry in output[1:]]

@@ -84,7 +84,7 @@ def seeded(device: torch.device) -> Iterator[None]:
         torch.default_generator.manual_seed(0)
         for index in gpus:
             torch.cuda.default_generators[index].manual_seed(0)
-        with torch.device("cpu"), torch.autocast(device.type, enabled=False):
+        with device, torch.autocast(device.type, enabled=False):
             yield
 
 
