@@ -909,6 +909,14 @@ def test_forward_dtype():
         assert internals.forward_dtype(unit) is dtype
 
 
+def test_backward_retains_graph():
+    x, seen = torch.ones((), requires_grad=True), []
+    x.register_hook(lambda _: seen.append(internals.backward_retains_graph()))
+    for retains in (True, False):
+        x.sin().backward(retain_graph=retains)
+    assert seen == [True, False]
+
+
 def test_backward_wants():
     x, weight, seen = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True), []
     out = x.sin() * weight

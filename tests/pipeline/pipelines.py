@@ -42,6 +42,9 @@ def schedule_of(kind, modules, mesh, loss_fn=lambda loss, _: loss, **options):
         pipelining.PipelineStage(module, *stage, device, group=mesh.get_group("pp"))
         for module, stage in zip(modules, own_stages(kind, mesh), strict=True)
     ]
+    for stage in stages:  # torch 2.11 greets each neighbour, and gloo cannot send to its own rank
+        if kind == "v" or mesh["pp"].size() == 1:
+            stage._get_init_p2p_neighbors_ops = list
     stages = stages[0] if kind == "1f1b" else stages
     return SCHEDULES[kind](stages, MICRO_BATCHES, loss_fn=loss_fn, **options)
 

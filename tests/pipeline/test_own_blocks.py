@@ -6,6 +6,7 @@ import pytest
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.pipelining.microbatch import TensorChunkSpec
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import tpnorm
 from tests.parity import DEVICE, assert_same, randn, randomise, recording
@@ -131,3 +132,16 @@ def test_the_weight_pass_has_the_wgrads():
     last.backward_weight_one_chunk = counting
     step(schedule, uneven_batch())
     assert counts == [4 * len(stages[1].layers)] * MICRO_BATCHES
+
+
+@pytest.mark.ranks(2)
+def test_a_step_leaves_no_activation_behind():
+    mesh, outputs = grid(pp=1), []
+    _, stages = build("v", mesh)
+    attention = stages[1].layers[-1].attention.sublayer
+    attention.out.register_forward_pre_hook(
+        lambda _, args: outputs.append(StorageWeakRef(args[0].untyped_storage()))
+    )
+    schedule = schedule_of("v", stages, mesh)
+    step(schedule, uneven_batch())
+    assert len(outputs) > MICRO_BATCHES and all(output.expired() for output in outputs)

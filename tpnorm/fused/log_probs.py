@@ -35,6 +35,7 @@ from tpnorm.parallel import comm
 from tpnorm.parallel.group import Group, TPGroup, as_group
 from tpnorm.parallel.guard import check_replicated
 from tpnorm.parallel.parameters import as_gradient, describe, operand
+from tpnorm.parallel.pipelining import in_input_pass
 from tpnorm.torch_internals import unwrap
 
 _BLOCK_LOGITS, _BLOCK_COLUMNS = 2**28, 2**14
@@ -241,7 +242,7 @@ def log_probs_of_head(
     if not options.labels_are_checked:
         checks.check_id_range("labels", labels, size, options.ignore_index)
 
-    weight = operand(weight)
+    weight = in_input_pass(operand(weight))
     spec = _LogProbSpec(
         first_id=first_id,
         used_rows=min(unwrap(weight).shape[0], max(size - first_id, 0)),

@@ -29,6 +29,7 @@ from tpnorm.ops.operators import opaque_to_compiler
 from tpnorm.parallel import comm
 from tpnorm.parallel.group import Group, TPGroup, as_group
 from tpnorm.parallel.parameters import as_gradient, describe, operand
+from tpnorm.parallel.pipelining import in_input_pass
 from tpnorm.torch_internals import group_named, hidden_from_selective_checkpointing, unwrap
 
 IGNORE_INDEX = -100
@@ -219,7 +220,7 @@ def loss_of_head(
         triton=uses_triton(x, options.backend),
     )
     wire = choose_wire(options.group, options.sequence_parallel, options.seq_dim, overlap=False)
-    own_labels = labels - vocabulary.first_own_id
+    own_labels, weight = labels - vocabulary.first_own_id, in_input_pass(operand(weight))
     return _LinearCrossEntropy.apply(
-        x, operand(weight), own_labels, counted, divisor, wire, dtype, spec, main_grad
+        x, weight, own_labels, counted, divisor, wire, dtype, spec, main_grad
     )

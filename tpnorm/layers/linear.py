@@ -26,7 +26,7 @@ from tpnorm.parallel.group import TPGroup, check_even_split
 from tpnorm.parallel.guard import check_equal_shards, check_replicated, guard_forward
 from tpnorm.parallel.layout import Layout, Packing
 from tpnorm.parallel.parameters import add_parameter, init_random, to_local
-from tpnorm.parallel.pipelining import in_input_pass
+from tpnorm.parallel.pipelining import in_input_pass, keep_for_weight_pass
 from tpnorm.parallel.reduction import stand_ins
 from tpnorm.torch_internals import PIPELINING, saved_tensor_hook, unwrap
 
@@ -198,11 +198,12 @@ class _Linear(ParallelModule):
         matmul, weight = self._matmul(x)
         guard_forward(self)
         self._compare_ranks(x)
-        if not torch.compiler.is_compiling() and PIPELINING in sys.modules:
-            # Only a plain wgrad can wait for the weight pass. A checkpoint would recompute there.
-            is_plain = type(matmul) is Matmul and x.around is None and saved_tensor_hook() is None
-            weight = weight if is_plain else in_input_pass(weight)
         call = LinearCall(matmul, self._wire, x.recompute, x.gate)
+        if not torch.compiler.is_compiling() and PIPELINING in sys.modules and weight.requires_grad:
+            # Only a plain wgrad can wait for the weight pass. A checkpoint would recompute there.
+            if type(matmul) is Matmul and x.around is None and saved_tensor_hook() is None:
+                return keep_for_weight_pass(function(x.tensor, weight, bias, call, *x.sources))
+            weight = in_input_pass(weight)
         if x.around is not None:
             return x.around(function, x.tensor, weight, bias, call, *x.sources)
         return function(x.tensor, weight, bias, call, *x.sources)

@@ -10,6 +10,7 @@ parameter's path, as under `coalesce_grad_reduce`, and torch 2.11 adds up the gr
 outputs, such as a norm's y and h. So all other parameters go through `in_input_pass`.
 """
 
+import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +20,9 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from tpnorm.torch_internals import (
+    StageCall,
     assert_on_device,
+    backward_retains_graph,
     devices_served,
     hidden_from_selective_checkpointing,
     running_stage,
@@ -112,15 +115,54 @@ def in_input_pass(parameter: Any) -> Any:
     """
     if parameter is None or torch.compiler.is_compiling() or not parameter.requires_grad:
         return parameter
-    call = running_stage()
-    if call is None or call.stage.is_first or not call.splits_backward:  # the first is never split
-        return parameter
-    for received in call.inputs or ():
+    call = _split_call()
+    for received in () if call is None else call.inputs:
         if isinstance(received, Tensor) and received.requires_grad:
             # A recomputation comes by here outside the schedule's forward, and makes no alias.
             with hidden_from_selective_checkpointing():
-                return _InInputPass.apply(parameter, received)
+                return keep_for_weight_pass(_InInputPass.apply(parameter, received))
     return parameter
+
+
+def _split_call() -> StageCall | None:
+    """Return the running call of a stage, if its backward will be split. The first's never is."""
+    call = running_stage()
+    if call is None or call.inputs is None or call.stage.is_first or not call.splits_backward:
+        return None
+    return call
+
+
+class _KeptNodes:
+    """Owners of the nodes that a stage's weight passes have yet to run, in one step."""
+
+    def __init__(self, call: StageCall) -> None:
+        self.all_kwargs = call.all_kwargs
+        self.owners: dict[object, Any] = {}
+
+
+_kept: weakref.WeakKeyDictionary[Any, _KeptNodes] = weakref.WeakKeyDictionary()  # by stage
+
+
+def keep_for_weight_pass(output: Tensor) -> Tensor:
+    """Keep the autograd function's node that made `output` until its weight pass, and return that.
+
+    After the input pass, torch holds only the node's `ctx`. In torch 2.11 that does not own it.
+    """
+    call = _split_call()
+    if call is None or output.grad_fn is None:
+        return output
+    kept = _kept.get(call.stage)
+    if kept is None or kept.all_kwargs is not call.all_kwargs:
+        kept = _kept[call.stage] = _KeptNodes(call)
+    key, find_kept = object(), weakref.ref(kept)
+    kept.owners[key] = output.view_as(output).grad_fn
+
+    def release(*_gradients: Any) -> None:
+        if not backward_retains_graph() and (found := find_kept()) is not None:
+            found.owners.pop(key, None)
+
+    output.grad_fn.register_hook(release)
+    return output
 
 
 def refuse_cut_sequences(x: Any, layer: Any) -> None:

@@ -91,3 +91,8 @@ def backward_wants(node: Any, position: int) -> bool:
         return earlier is not None and torch._C._will_engine_execute_node(earlier)
     except RuntimeError:  # torch refuses to answer for a leaf that `autograd.grad` was asked for
         return True
+
+
+def backward_retains_graph() -> bool:
+    """Whether the running backward pass has `retain_graph`, as an input pass does."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
