@@ -11,11 +11,10 @@ SAME_SPLIT = 1e-4 if DEVICE == "cpu" else 5e-3  # a GPU iterates in float16
 
 def llama_matrices(config, name, tensor):
     """The logical matrices in a whole tensor of a Llama, as views, or None if it is AdamW's."""
-    queries = config.num_attention_heads * config.head_dim
-    keys = config.num_key_value_heads * config.head_dim
     matrices = list(tensor) if tensor.dim() == 3 else [tensor]
     if name.endswith("qkv.weight"):
-        return tensor.split([queries, keys, keys])
+        keys = config.num_key_value_heads * config.head_dim
+        return tensor.split([len(tensor) - 2 * keys, keys, keys])
     if name.endswith("gate_up.weight"):
         return [half for matrix in matrices for half in matrix.chunk(2)]
     return matrices if name.endswith((".out.weight", "down.weight")) else None
@@ -33,11 +32,15 @@ def torch_changes(weights, steps, matrices_of, lr=0.01, **options):
     """How far torch's optimizers move `weights`, given the gradients of each of the `steps`."""
     now = {name: weight.clone() for name, weight in weights.items()}
     views = {name: matrices_of(name, weight) for name, weight in now.items()}
-    rest = [now[name] for name in now if views[name] is None]
+    rest = {name: now[name] for name in now if views[name] is None}
+    decays = {name: rest[name].dim() > 1 and "bias" not in name for name in rest}
     matrices = [matrix for found in views.values() for matrix in found or ()]
     options = {"adjust_lr_fn": "match_rms_adamw", "weight_decay": 0.1} | options
-    decayed = {"params": [p for p in rest if p.dim() > 1], "weight_decay": options["weight_decay"]}
-    vectors = {"params": [p for p in rest if p.dim() == 1], "weight_decay": 0}
+    decayed = {
+        "params": [rest[n] for n in rest if decays[n]],
+        "weight_decay": options["weight_decay"],
+    }
+    vectors = {"params": [rest[n] for n in rest if not decays[n]], "weight_decay": 0}
     muon = torch.optim.Muon(matrices, lr, **options)
     adamw = torch.optim.AdamW([decayed, vectors], lr, betas=(0.9, 0.95))
     for grads in steps:

@@ -49,7 +49,9 @@ def test_which_weights_of_a_model_of_your_own_it_takes():
     model = nn.Sequential(nn.Embedding(5, 8), layers, nn.Conv1d(8, 8, 1), nn.Linear(8, 3))
     assert _names(model, tpnorm.Muon(model)) == ["1.0.weight", "1.1.weight"]
     assert _names(model, tpnorm.Muon(model, adamw=[layers[0]])) == ["1.1.weight"]
-    assert _names(model[1:], tpnorm.Muon(model[1:])) == ["1.0.weight", "1.1.weight", "3.weight"]
+    assert _names(model, tpnorm.Muon([model[:2], model[2:]])) == ["1.0.weight", "1.1.weight"]
+    assert _names(model, tpnorm.Muon(model[1:])) == ["1.0.weight", "1.1.weight"]  # a last stage
+    assert _names(model, tpnorm.Muon(model[3])) == ["3.weight"]
     optimizer = tpnorm.Muon(model, 0.5, adamw_lr=0.25)
     rates = [(o["lr"], o["weight_decay"], len(o["params"])) for o in optimizer.param_groups]
     assert rates == [(0.5, 0.1, 2), (0.25, 0.1, 3), (0.25, 0.0, 4)]

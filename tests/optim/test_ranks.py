@@ -14,7 +14,7 @@ from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel
 
 import tpnorm
-from tests.builders import random_llama
+from tests.builders import llama, random_llama
 from tests.optim.reference import (
     SAME_SPLIT,
     assert_matches_torch,
@@ -23,7 +23,7 @@ from tests.optim.reference import (
     random_grads,
     torch_changes,
 )
-from tests.parity import DEVICE, assert_same, grid, tp_group
+from tests.parity import DEVICE, assert_same, grid, tp_group, twins
 from tpnorm.optim import newton_schulz, rounds
 
 # No group size divides the KV heads or the MLP, so that shards end inside q, k and v.
@@ -36,10 +36,10 @@ def _with_fsdp(model, mesh, **options):
     return model
 
 
-def _check(model, fields, **options):
+def _check(model, whole, idle_ranks=0, **options):
     """The update is one process's and torch's, and all ranks together do one process's work."""
-    whole = random_llama(None, fields)
-    weights, matrices_of = tpnorm.full_state_dict(whole), partial(llama_matrices, whole.config)
+    config = getattr(whole, "config", None)
+    weights, matrices_of = tpnorm.full_state_dict(whole), partial(llama_matrices, config)
     steps = random_grads(weights)
     spy = mock.Mock(wraps=newton_schulz.orthogonalise)
     with mock.patch.object(newton_schulz, "orthogonalise", spy):
@@ -52,7 +52,7 @@ def _check(model, fields, **options):
     dist.all_gather_object(counts, own)
     matrices = sum(len(matrices_of(name, weight) or ()) for name, weight in weights.items())
     assert sum(counts) == len(steps) * matrices
-    assert min(counts) > 0
+    assert counts.count(0) == idle_ranks
     return counts
 
 
@@ -71,7 +71,7 @@ def _check(model, fields, **options):
 )
 def test_any_split(world, dp, kind, fields):
     model = random_llama(tp_group(kind, dp), fields)
-    _check(_with_fsdp(model, grid(dp)["dp"]) if dp > 1 else model, fields)
+    _check(_with_fsdp(model, grid(dp)["dp"]) if dp > 1 else model, random_llama(None, fields))
 
 
 @pytest.mark.ranks(4)
@@ -90,7 +90,7 @@ def test_replicas_share_the_work_in_several_rounds(way):
     if "FSDP2" in way:
         _with_fsdp(model, mesh["dp"])
     with mock.patch.object(rounds, "ROUND_ELEMENTS", 800):
-        counts = _check(model, {}, **options)
+        counts = _check(model, random_llama(), **options)
     assert max(counts) <= 2 * min(counts)
 
 
@@ -100,13 +100,16 @@ def test_fsdp2_on_other_dimensions(dim):
     def placement(parameter):
         return Shard(dim % parameter.dim())
 
-    _check(_with_fsdp(random_llama(), grid(2)["dp"], shard_placement_fn=placement), {})
+    _check(_with_fsdp(random_llama(), grid(2)["dp"], shard_placement_fn=placement), random_llama())
 
 
 @pytest.mark.ranks(8)
 def test_three_axes():
     mesh = init_device_mesh(DEVICE, (2, 2, 2), mesh_dim_names=("replicas", "dp", "tp"))
-    _check(_with_fsdp(random_llama(mesh["tp"], UNEVEN), mesh["replicas", "dp"]), UNEVEN)
+    _check(
+        _with_fsdp(random_llama(mesh["tp"], UNEVEN), mesh["replicas", "dp"]),
+        random_llama(None, UNEVEN),
+    )
 
 
 @pytest.mark.ranks(2)
@@ -153,4 +156,36 @@ def test_a_distributed_checkpoint_resumes_at_another_size(tmp_path):
 @pytest.mark.parametrize("fsdp", [False, True])
 def test_context_parallel_ranks_share_the_work(fsdp):
     model = random_llama(grid(2)["tp"], cp_group=grid(2)["dp"])
-    _check(_with_fsdp(model, grid(2)["dp"]) if fsdp else model, {})
+    _check(_with_fsdp(model, grid(2)["dp"]) if fsdp else model, random_llama())
+
+
+def _experts(group):
+    options = {"shared_ffn_size": 10, "shared_gate": True, "bias": True, "device": DEVICE}
+    layer = tpnorm.MixtureOfExperts(16, 12, 5, 2, tp_group=group, **options)
+    return torch.nn.ModuleDict({"mlp": layer})
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("way", ["group", "mesh", "FSDP2", "FSDP2 cuts each expert", "dp_group"])
+def test_each_expert_is_a_matrix(way):
+    """Of four tensor-parallel ranks, the last has no expert."""
+    kind, dp = (way, 1) if way in ("group", "mesh") else ("mesh", 2)
+    whole, model = twins(_experts, tp_group(kind, dp))
+    if "FSDP2" in way:
+        placement = (lambda p: Shard(int(p.dim() == 3))) if "cuts" in way else None
+        fully_shard(model["mlp"], mesh=grid(2)["dp"], shard_placement_fn=placement)
+    dp_group = grid(2)["dp"] if way == "dp_group" else None
+    _check(model, whole, idle_ranks=int(dp == 1), dp_group=dp_group)
+
+
+@pytest.mark.ranks(4)
+def test_pipeline_stages_need_only_their_own_ranks():
+    whole, index = random_llama(), grid(2).get_local_rank("dp")
+    weights = tpnorm.full_state_dict(whole)
+    stage = llama(grid(2).get_group("tp"), stage=(index, 2))
+    names = tpnorm.full_state_dict(stage).keys()
+    tpnorm.load_full_state_dict(stage, {name: weights[name] for name in names})
+    steps = random_grads(weights, steps=1 + index)  # so a collective over both would hang
+    own = [{name: grads[name] for name in names} for grads in steps]
+    got, want = our_changes(stage, own, tpnorm.Muon([stage], 0.01)), our_changes(whole, steps)
+    assert_same(got, {name: want[name] for name in names}, SAME_SPLIT)

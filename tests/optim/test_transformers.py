@@ -5,7 +5,7 @@ import pytest
 import tpnorm
 from tests.builders import SIZES, peer
 from tests.optim.reference import assert_matches_torch, our_changes, random_grads, torch_changes
-from tests.parity import DEVICE
+from tests.parity import DEVICE, tp_group
 
 pytestmark = pytest.mark.usefixtures("without_interpreter")
 FIELDS = {**SIZES, "num_hidden_layers": 1, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -39,6 +39,13 @@ def _check(model):
 @pytest.mark.parametrize("family", MORE)
 def test_the_update_is_torchs_on_each_matrix(family):
     _check(peer(family, **FIELDS, **MORE[family]).to(DEVICE))
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(("family", "kind"), [("phi3", "mesh"), ("qwen2_moe", "group")])
+def test_a_parallelized_model(family, kind):
+    _check(tpnorm.parallelize(peer(family, **FIELDS, **MORE[family]), tp_group(kind)))
 
 
 def test_an_unknown_order_is_refused():

@@ -1,7 +1,7 @@
 """Muon for the layers' matrices, and AdamW for the other parameters."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -41,7 +41,8 @@ class Muon(torch.optim.Optimizer):
     Every state tensor but `step` is split as its parameter is.
 
     Args:
-        model: the model, after any `fully_shard`. Parameters that are frozen are left out.
+        model: the model, after any `fully_shard`, or this rank's pipeline stages. Frozen
+            parameters are left out.
         lr: the rate. With the default `adjust_lr_fn`, one that suits AdamW suits Muon too.
         weight_decay: decoupled, and not on vectors.
         momentum, nesterov, ns_steps, adjust_lr_fn: as in `torch.optim.Muon`.
@@ -55,7 +56,7 @@ class Muon(torch.optim.Optimizer):
 
     def __init__(
         self,
-        model: nn.Module,
+        model: nn.Module | Sequence[nn.Module],
         lr: float = 1e-3,
         *,
         weight_decay: float = 0.1,
@@ -70,6 +71,8 @@ class Muon(torch.optim.Optimizer):
         dp_group: ProcessGroup | DeviceMesh | None = None,
         backend: Backend = None,
     ) -> None:
+        if isinstance(model, Sequence) and all(isinstance(part, nn.Module) for part in model):
+            model = nn.ModuleList(model)
         if not isinstance(model, nn.Module):
             raise TypeError(
                 "model must be the nn.Module itself, which knows how its parameters are split, "
@@ -79,7 +82,7 @@ class Muon(torch.optim.Optimizer):
         self._model, self._backend = model, check_backend(backend)
         self._plans: dict[tuple[int, ...], list[Round]] = {}
 
-        parameters = dict.fromkeys(e.tensor for e in entries(model) if e.tensor.requires_grad)
+        parameters = {e.tensor: e.name for e in entries(model) if e.tensor.requires_grad}
         frozen = {p for p in model.parameters() if not p.requires_grad}
         of_muon = muon_weights(model, self._dp_group, frozen | _parameters_of(adamw, model))
         matrices = [p for p in parameters if p in of_muon]
@@ -88,12 +91,14 @@ class Muon(torch.optim.Optimizer):
                 "model has no linear layer whose weight is left for Muon to train, as with LoRA: "
                 "use torch.optim.AdamW"
             )
+        # The experts' biases are stacked, and so have two dimensions.
+        decays = {p: p.dim() > 1 and not name.endswith("bias") for p, name in parameters.items()}
         rest = [p for p in parameters if p not in of_muon]
         of_adamw = {"lr": lr if adamw_lr is None else adamw_lr}
         groups: list[_Options] = [
             {"params": matrices, "use_muon": True},
-            {"params": [p for p in rest if p.dim() > 1], **of_adamw},
-            {"params": [p for p in rest if p.dim() <= 1], **of_adamw, "weight_decay": 0.0},
+            {"params": [p for p in rest if decays[p]], **of_adamw},
+            {"params": [p for p in rest if not decays[p]], **of_adamw, "weight_decay": 0.0},
         ]
         defaults = {
             "lr": lr,

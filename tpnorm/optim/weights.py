@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from tpnorm.layers.embedding import VocabParallelEmbedding
+from tpnorm.layers.expert_weights import ExpertsGateUp, StackedWeight
 from tpnorm.layers.linear import ColumnParallelLinear, RowParallelLinear
 from tpnorm.layers.sublayer import Sublayer
 from tpnorm.optim import transformers_names
@@ -46,9 +47,11 @@ def _matrices(model: nn.Module, found: dict[Tensor, Entry]) -> dict[Tensor, tupl
     matrices: dict[Tensor, tuple[int, ...] | None] = {}
     for module in model.modules():
         weight = parameter_slots(module).get("weight")
-        if isinstance(module, _LINEARS) and weight is not None:
+        if isinstance(module, (*_LINEARS, StackedWeight)) and weight is not None:
             layout = found[weight].layout
-            matrices[weight] = layout.packing.parts if layout.packing else layout.shape[:1]
+            count = 2 if isinstance(module, ExpertsGateUp) else 1
+            equal_parts = (layout.shape[-2] // count,) * count
+            matrices[weight] = layout.packing.parts if layout.packing else equal_parts
     for module in filter(transformers_names.is_of_transformers, model.modules()):
         for name, child in module.named_children():
             weight = parameter_slots(child).get("weight")
@@ -66,11 +69,12 @@ def _matrices(model: nn.Module, found: dict[Tensor, Entry]) -> dict[Tensor, tupl
 
 
 def _head(model: nn.Module) -> Iterator[Tensor | None]:
-    """Yield the weight of the last linear, if the model embeds tokens and that is in no layer."""
-    modules = list(model.modules())
+    """Yield the last linear's weight, if it follows an embedding or a list of layers, in none."""
+    _, *modules = model.modules()  # the root may be a list of pipeline stages
     linears = [module for module in modules if isinstance(module, _LINEARS)]
-    if linears and any(isinstance(module, _EMBEDDINGS) for module in modules):
-        layers = [m for m in modules if isinstance(m, nn.ModuleList | nn.ModuleDict | Sublayer)]
+    lists = [module for module in modules if isinstance(module, nn.ModuleList | nn.ModuleDict)]
+    if linears and (lists or any(isinstance(module, _EMBEDDINGS) for module in modules)):
+        layers = [*lists, *(module for module in modules if isinstance(module, Sublayer))]
         if not any(linears[-1] in layer.modules() for layer in layers):
             yield parameter_slots(linears[-1]).get("weight")
 
