@@ -43,6 +43,7 @@ def build_model(
     Weights that train are float32, and frozen ones have the dtype of the matmuls.
     """
     config = replace(config, residual_dropout=args.dropout, residual_in_fp32=True)
+    config.output_router_logits = False  # the trainer adds the balancing loss itself
     data_parallel = mesh["dp"].size() > 1
     # FSDP2 needs DTensors. Without it, plain shards cost less host time.
     group = mesh["tp"] if data_parallel else mesh.get_group("tp")

@@ -146,6 +146,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--weight-decay", amount, 0.0, "decoupled, on matrices")
     add("--adam-betas", share, [0.9, 0.95], "AdamW's, each below 1", nargs=2)
     add("--z-loss", amount, 0.0, "train on this times logsumexp(logits) squared too")
+    add("--router-aux-loss-coef", amount, None, "of the experts' balancing loss (the config's)")
     add("--max-grad-norm", amount, 1.0, "clip gradients to this norm; 0 does not clip")
     add("--seed", _ranged(int, 0, 2**63 - 1), 0, "for weights, data order and masks")
 
@@ -194,7 +195,7 @@ def _fill_defaults(args: argparse.Namespace, ranks: int) -> None:
     if args.lr is None and args.lora_rank is not None:
         args.lr = 2e-4
     elif args.lr is None and (args.model in PRESETS or args.random_weights):
-        args.lr = 2e-3 if args.model == "small" else 3e-4
+        args.lr = 2e-3 if args.model in ("small", "small-moe") else 3e-4
     elif args.lr is None:
         args.lr = 2e-5  # for fine-tuning
     if args.min_lr is None and args.decay_steps is not None:

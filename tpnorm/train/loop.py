@@ -17,11 +17,14 @@ from torch.distributed.fsdp import FSDPModule
 
 from tpnorm.fused.loss import IGNORE_INDEX
 from tpnorm.graphs.step import graph_step
+from tpnorm.hf.llama import Llama
 from tpnorm.host_reads import no_host_reads
+from tpnorm.layers.routing import record_routing
 from tpnorm.ops.checks import check_id_range
 from tpnorm.parallel.clipping import clip_grad_norm_
 from tpnorm.train import lora_from, usage
 from tpnorm.train.background import start_background
+from tpnorm.train.balancing import Balancing, balancing_coefficient, real_tokens
 from tpnorm.train.build import build_model
 from tpnorm.train.checkpoint import Checkpoints, Progress
 from tpnorm.train.data.corpus import Batch
@@ -83,7 +86,12 @@ class Trainer:
             self.source = Source(args)
             if self.source.folder is not None and args.data is None and not saved:
                 raise ValueError(f"--model {args.model} is pretrained: name its --data")
-            self.model = build_model(self.source.config, args, mesh, cp_group)
+            config, is_pretrained = self.source.config, self.source.folder is not None
+            args.router_aux_loss_coef = balancing_coefficient(args, config, is_pretrained)
+            self.model = build_model(config, args, mesh, cp_group)
+        self.balancing = None
+        if config.sparse_layers():
+            self.balancing = Balancing(config, args.router_aux_loss_coef, device)
         self.speedups = choose_speedups(self.model, args, device, self.device_count)
         with self.ranks.agreeing():
             commits = hub_commits(args, saved.get("data_commits", {})) if self.ranks.first else {}
@@ -281,6 +289,7 @@ class Trainer:
             "samples": progress.samples,
             "tokens_per_second": tokens_per_second,
             "mfu": self.peak_tokens_per_second and tokens_per_second / self.peak_tokens_per_second,
+            **(self.balancing.end_step(self.sum_over_replicas) if self.balancing else {}),
         }
 
     def accumulate_gradients(self, batch: Batch, targets: Tensor) -> Tensor:
@@ -302,8 +311,13 @@ class Trainer:
         return loss
 
     def forward_and_backward(self, targets: Tensor, *batch: Tensor) -> Tensor:
-        loss = self.loss(batch, targets)
-        (loss * self.dp_size).backward()  # undoes the average over the replicas
+        if self.balancing is None:
+            loss = objective = self.loss(batch, targets)
+        else:
+            with record_routing(self.computing_model()) as routing:
+                loss = self.loss(batch, targets)
+            objective = loss + self.balancing.add(routing, batch[1], targets)
+        (objective * self.dp_size).backward()  # undoes the average over the replicas
         return loss.detach()
 
     def replay(self, targets: Tensor, *batch: Tensor) -> Tensor:
@@ -373,11 +387,16 @@ class Trainer:
             export(self.model, self.source, self.args, self.ranks, self.checkpoints.run_id)
             self.reporter.say(f"exported to {self.args.export}")
 
+    def computing_model(self) -> Llama:
+        # Evaluation takes the optimizer's weights, since a working copy is one update behind.
+        return self.working_copy.model if self.working_copy and self.model.training else self.model
+
     def loss(self, batch: Batch, divisor: Tensor | int) -> Tensor:
         """Return the sum of the batch's token losses, over `divisor`."""
-        # Evaluation takes the optimizer's weights, since a working copy is one update behind.
-        model = self.working_copy.model if self.working_copy and self.model.training else self.model
+        model = self.computing_model()
         inputs = dict(zip(("labels", "position_ids"), batch[1:], strict=False))
+        if self.balancing is not None and "position_ids" in inputs and self.model.training:
+            inputs["attention_mask"] = real_tokens(inputs["labels"])
         with torch.autocast(self.device.type, torch.bfloat16, self.args.dtype == "bfloat16"):
             return model(batch[0], **inputs, num_items_in_batch=divisor).loss
 

@@ -34,6 +34,13 @@ def opening_lines(trainer: "Trainer") -> str:
             lines.append(f"{flag}: {said}")
     if isinstance(trainer.corpus, Blend):
         lines.append(trainer.corpus.describe_epochs(args.steps * args.batch_size))
+    if trainer.balancing is not None:
+        config, coefficient = trainer.source.config, args.router_aux_loss_coef
+        balancing = "no balancing loss (see --router-aux-loss-coef)"
+        balancing = f"balancing loss times {coefficient}" if coefficient else balancing
+        lines.append(f"experts: {config.num_experts_per_tok} of {config.num_experts}, {balancing}")
+        if args.fp8:
+            lines.append("--fp8 is for attention and dense MLPs: the experts stay in 16 bits.")
     if args.lora_from is not None:
         lines.append(lora_from.describe(args.lora_from))
     if trainer.device_count < dist.get_world_size():

@@ -155,6 +155,9 @@ class Reporter:
             f"loss {line['loss']:.3f}, {line['tokens_per_second']:,.0f} tokens/s, MFU {mfu}, "
             f"{line['peak_memory_bytes'] / 2**30:.2f} GiB"
         )
+        if "balancing_loss" in line:
+            summary += f", balancing {line['balancing_loss']:.3f}"
+            summary += f", busiest expert {line['max_expert_share']:.1%}"
         if self.lines_every is not None:
             step = line["step"]
             if step % self.lines_every == 0 or step in (self.steps_at_start + 1, self.steps):

@@ -27,6 +27,7 @@ _FLAGS = (
     "min_lr",
     "adam_betas",
     "z_loss",
+    "router_aux_loss_coef",
     "weight_decay",
     "max_grad_norm",
     "data_field",

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import os
 import shutil
 import tempfile
@@ -25,7 +26,7 @@ from tpnorm.train.data.tokenizer import ByteTokenizer, HuggingFaceTokenizer, loa
 from tpnorm.train.presets import PRESETS
 from tpnorm.train.world import ranks_per_node
 
-_ROWS_AT_ONCE = 256
+_ELEMENTS_AT_ONCE = 2**20
 
 
 def _sampled_fingerprint(tensors: dict[str, Any]) -> str:
@@ -39,9 +40,10 @@ def _sampled_fingerprint(tensors: dict[str, Any]) -> str:
 
 def _hash_of_all_values(stored: Any) -> str:
     """Hash a tensor of a safetensors file, in float32 and a few rows at a time."""
-    digest, (rows, *_) = hashlib.sha256(), stored.get_shape() or [0]
-    for start in range(0, rows, _ROWS_AT_ONCE):
-        digest.update(stored[start : min(start + _ROWS_AT_ONCE, rows)].float().numpy().data)
+    digest, (rows, *row_shape) = hashlib.sha256(), stored.get_shape() or [0]
+    step = max(1, _ELEMENTS_AT_ONCE // max(1, math.prod(row_shape)))  # a row may be a whole expert
+    for start in range(0, rows, step):
+        digest.update(stored[start : min(start + step, rows)].float().numpy().data)
     return digest.hexdigest()
 
 

@@ -8,7 +8,7 @@ from argparse import Namespace
 import torch
 
 from tpnorm.hf.llama import Llama
-from tpnorm.parallel.state import local_shards
+from tpnorm.parallel.state import entries
 
 # The makers' dense bf16 TFLOP/s. The first entry that a device's name contains applies.
 _PEAKS = {
@@ -26,12 +26,17 @@ _PEAKS = {
 
 
 def flops_per_token(model: Llama, seq_len: int) -> int:
-    """Return the FLOPs of forward and backward, with no recomputation and no causal discount."""
+    """Return the FLOPs of forward and backward, with no recomputation and no causal discount.
+
+    Of a layer's experts, only those count that a token goes through.
+    """
     config = model.config
     assert config.head_dim is not None
-    matrices = [shard for shard in local_shards(model.layers) if len(shard.whole_shape) > 1]
-    # A frozen weight has no wgrad.
-    flops = sum((6 if m.tensor.requires_grad else 4) * math.prod(m.whole_shape) for m in matrices)
+    flops = 0
+    for entry in entries(model.layers):
+        if len(shape := entry.layout.shape) > 1:
+            active = math.prod(shape[-2:]) * (config.num_experts_per_tok if len(shape) == 3 else 1)
+            flops += (6 if entry.tensor.requires_grad else 4) * active  # a frozen one has no wgrad
     flops += (6 if model.norm.weight.requires_grad else 4) * config.vocab_size * config.hidden_size
     attention = config.num_hidden_layers * config.num_attention_heads * config.head_dim * seq_len
     return flops + 12 * attention
