@@ -33,9 +33,9 @@ from tpnorm.ops.rotary.api import split_heads
 from tpnorm.ops.symmetric.api import symmetric_product
 
 CHIPS = {
-    "sm_80": (GPUTarget("cuda", 80, 32), Chip(108, 163 * 1024)),
-    "sm_90": (GPUTarget("cuda", 90, 32), Chip(132, 227 * 1024)),
-    "sm_100": (GPUTarget("cuda", 100, 32), Chip(148, 227 * 1024)),
+    "sm_80": (GPUTarget("cuda", 80, 32), Chip(108, 163 * 1024, 8)),
+    "sm_90": (GPUTarget("cuda", 90, 32), Chip(132, 227 * 1024, 9)),
+    "sm_100": (GPUTarget("cuda", 100, 32), Chip(148, 227 * 1024, 10)),
     "gfx942": (GPUTarget("hip", "gfx942", 64), Chip(304, 64 * 1024)),
 }
 MODULES = [
@@ -77,6 +77,13 @@ def call_everything():
     share = torch.zeros(4, 4)
     log_probs.write_stats(logits, labels, 0, 1.0, share, True)
     log_probs.logit_grad_(logits, labels, 0, 1.0, share, share[:, :2], True)
+
+
+def call_experts(dtype=torch.bfloat16, **options):
+    layer = tpnorm.MixtureOfExperts(256, 256, 2, 1, dtype=dtype, device="cpu", **options)
+    for child in layer.linears():
+        child.weight.main_grad = torch.zeros(child.weight.shape)
+    backward(layer(leaf(2, 256, dtype=dtype)))
 
 
 def call_rare_variants():
@@ -139,7 +146,7 @@ def merges_with_garbage(binary):
 
 def build(name, target, chip):
     def compile_only(config, programs, device, tensors, strides, scalars):
-        dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
+        dtypes = [launch.type_of(tensor) for tensor in tensors]
         binary = launch.compile_variant(
             launch.Variant(config, dtypes, True, len(strides), 8), target
         )
@@ -156,8 +163,10 @@ def build(name, target, chip):
                     module, attribute, compile_only if attribute == "launch" else lambda _: chip
                 )
     call_everything()
+    call_experts()
     if name == "sm_90":
         call_rare_variants()
+        call_experts(main_grad=True)
         call_fp8([False, True])
     elif name == "sm_100":
         call_fp8([True])

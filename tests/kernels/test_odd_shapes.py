@@ -4,9 +4,13 @@ PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer python -m pytest <this file>
 """
 
 import pytest
+import torch
 
-from tests.ops.accuracy import F32, HALF, needs_triton
+from tests.ops.accuracy import DEVICE, F32, HALF, needs_triton
 from tests.ops.cases import check_gated, check_heads, check_logits, check_norm
+from tests.ops.test_experts import check_experts, choices, operands
+from tpnorm.kernels.spec import RouterSpec
+from tpnorm.ops.router.api import route, route_backward
 
 pytestmark = needs_triton
 
@@ -46,3 +50,22 @@ def test_rotary(counts, dim, seq_dim):
 @pytest.mark.parametrize("width", [3, 4099])
 def test_logits(width):
     check_logits(width, "triton", HALF)
+
+
+@pytest.mark.gpu  # the interpreter has these shapes in `tests/ops`
+@pytest.mark.parametrize(("hidden", "ffn"), [(264, 136), (67, 33)], ids=["by TMA", "unaligned"])
+def test_experts(hidden, ffn):
+    chosen = choices(333, 4, 2) + 2  # more than are saved, and some for another rank
+    tensors = operands(chosen, hidden, ffn, 3, HALF, bias=True)
+    check_experts(chosen, tensors, "triton", first_expert=3, num_experts=40)
+
+
+def test_router():
+    logits, real = torch.randn(3 * 37, 11, device=DEVICE), torch.arange(111, device=DEVICE) % 5 > 0
+    results = []
+    for triton in (True, False):
+        spec = RouterSpec(3, sigmoid=False, normalize=True, triton=triton, seq_dim=0)
+        chosen, weights, totals = route(spec, logits, 3, None, real)
+        dlogits = route_backward(spec, F32, logits, real, chosen, weights, weights, totals[:, 0])
+        results.append((chosen, weights, totals, dlogits))
+    torch.testing.assert_close(*results)

@@ -307,7 +307,7 @@ def _config(name: str, device: int, dtype: torch.dtype, columns: int, **values: 
     tma = values["tma"]
     extra = dict(
         band=8,
-        flatten=name == "contiguous" and tma,
+        flatten=name == "contiguous" and tma and chip(device).generation == 9,
         pieces=2,
         tma_store=tma and name != "gate_up",
         ahead=False,
@@ -336,7 +336,7 @@ def _config(name: str, device: int, dtype: torch.dtype, columns: int, **values: 
 def _suits_tma(*tensors: Tensor | None) -> bool:
     """Tell whether TMA can take all these tensors, which are contiguous."""
     present = [tensor for tensor in tensors if tensor is not None]
-    return chip(present[0].get_device()).has_tma and all(
+    return chip(present[0].get_device()).generation >= 9 and all(
         t.data_ptr() % 16 == 0 and t.shape[-1] * t.itemsize % 16 == 0 for t in present
     )
 

@@ -231,10 +231,10 @@ def _public_call(binary: Any) -> Callable[..., None]:
 def chip(device: int) -> Chip:
     """Return what the rules in `tiles` need to know of GPU `device` (-1: the interpreter)."""
     if device < 0:
-        return Chip(processors=2, shared_bytes=0, has_tma=True)
+        return Chip(processors=2, shared_bytes=0, generation=9)
     properties = triton.runtime.driver.active.utils.get_device_properties(device)
-    has_tma = not torch.version.hip and torch.cuda.get_device_capability(device) >= (9, 0)
-    return Chip(properties["multiprocessor_count"], properties["max_shared_mem"], has_tma)
+    generation = 0 if torch.version.hip else torch.cuda.get_device_capability(device)[0]
+    return Chip(properties["multiprocessor_count"], properties["max_shared_mem"], generation)
 
 
 def as_rows(tensor: Tensor | None, width: int) -> tuple[Tensor | None, int]:

@@ -12,7 +12,7 @@ _SCRATCH_BYTES = 20480  # shared memory left for reductions and changes of layou
 class Chip(NamedTuple):
     processors: int
     shared_bytes: int  # per program
-    has_tma: bool = False  # Hopper's engine that copies whole tiles
+    generation: int = 0  # NVIDIA's major compute capability, and 0 for other makers
 
 
 class Tile(NamedTuple):
@@ -210,7 +210,7 @@ def expert_rows(width: int) -> Tile:
 
 
 # For 16-bit operands on a chip with Hopper's shared memory. `python -m benchmarks tune_experts`
-# finds them.
+# finds them. The wgrad has more stages, since it loads its gather's indices in the same pipeline.
 _EXPERTS = {
     "gate_up": Tile(rows=128, block=256, chunks=1, warps=8, stages=4, depth=64),
     "gathering": Tile(rows=128, block=256, chunks=1, warps=8, stages=4, depth=64),
@@ -226,7 +226,7 @@ def expert_matmul(kernel: str, columns: int, itemsize: int, chip: Chip) -> Tile:
     elif not chip.shared_bytes:  # the interpreter, whose time grows with the number of steps
         tile = Tile(rows=128, block=64, chunks=1, warps=4, depth=64)
     elif itemsize == 2:
-        stages = 4 if chip.shared_bytes > 65536 else 2
+        stages = 2 if chip.shared_bytes <= 65536 else 5 if kernel == "wgrad" else 4
         tile = Tile(rows=128, block=128, chunks=1, warps=4, stages=stages, depth=32)
     else:
         tile = Tile(rows=64, block=64, chunks=1, warps=4, stages=2, depth=32)
