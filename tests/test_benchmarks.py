@@ -83,6 +83,7 @@ def test_an_op_with_a_wrong_gradient_is_refused():
 @pytest.mark.parametrize(
     ("name", "case"),
     [
+        ("experts", "[rw]*[k0]"),
         ("modulation", "4-samples"),
         ("muon", "*"),
         ("muon_quality", "*"),
@@ -195,7 +196,9 @@ def test_fp8_quality(tmp_path):
 
 @needs_triton
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "count"), [("tune", 10), ("tune_fp8", 8), ("tune_attention", 3)])
+@pytest.mark.parametrize(
+    ("name", "count"), [("tune", 10), ("tune_fp8", 8), ("tune_attention", 3), ("tune_experts", 4)]
+)
 def test_tuning(tmp_path, name, count):
     _, cases = run_tiny(name, tmp_path, interpret=True)
     assert [len(results) for results in cases.values()] == [2] * count

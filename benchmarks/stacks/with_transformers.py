@@ -62,7 +62,7 @@ def _llama(sizes: Sizes) -> Any:
         return AutoModelForCausalLM.from_config(config, dtype=DTYPE, attn_implementation="sdpa")
 
 
-def _through_layers(llama: Any, layers: list[Any], sizes: Sizes) -> Callable[[Tensor], Tensor]:
+def through_layers(llama: Any, layers: list[Any], sizes: Sizes) -> Callable[[Tensor], Tensor]:
     """Causal layers on `[batch, seq, hidden]`, with no mask and the rotary tables made once."""
     positions = torch.arange(sizes.seq, device=DEVICE)[None]
     cos, sin = llama.model.rotary_emb(llama.lm_head.weight, positions)
@@ -98,7 +98,7 @@ def with_liger_rope(function: Callable[..., Any]) -> Callable[..., Any]:
 def with_liger(sizes: Sizes) -> Model:
     """Liger's default patches: RoPE, RMSNorm, SwiGLU and fused linear cross-entropy."""
     llama = _patch_with_liger(_llama(sizes))
-    layers = _through_layers(llama, list(llama.model.layers), sizes)
+    layers = through_layers(llama, list(llama.model.layers), sizes)
 
     @with_liger_rope
     def forward(x: Tensor) -> Any:
@@ -137,7 +137,7 @@ def compiled(sizes: Sizes, *, fp8_recipe: str | None = None) -> Model:
 
         config = replace(Float8LinearConfig.from_recipe_name(fp8_recipe), emulate=not ON_GPU)
         convert_to_float8_training(llama.model.layers, config=config)
-    layers = _through_layers(llama, [compile_static(layer) for layer in llama.model.layers], sizes)
+    layers = through_layers(llama, [compile_static(layer) for layer in llama.model.layers], sizes)
     if not sizes.vocab:
         return Model(llama.model.layers, layers, batch_first=True, is_compiled=True)
 

@@ -31,7 +31,7 @@ _STACKS = {
 }
 _COLLECTIVES = ("all-gather", "reduce-scatter")
 _BANDWIDTHS = (360, 265)  # GB/s
-_NCCL_SMS = 16
+NCCL_SMS = 16
 _REPEATS = 20
 
 Builders = dict[str, Callable[[], Work]]
@@ -65,18 +65,18 @@ def _steps_case(title: str, sizes: Sizes, stacks: Builders) -> Case:
     return Case(title, stacks, rounds=4, steps=5, tokens=sizes.tokens, layers=sizes.layers)
 
 
-def _simulated_group(ranks: int, link: Link) -> SimulatedGroup:
+def simulated_group(ranks: int, link: Link) -> SimulatedGroup:
     fake_mesh(ranks)  # Megatron asks whether there is a default group.
     return SimulatedGroup(ranks, link)
 
 
 def _simulated(sizes: Sizes) -> dict[str, Case]:
     def on(link: Link) -> Callable[[], Any]:
-        return partial(_simulated_group, sizes.tp, link)
+        return partial(simulated_group, sizes.tp, link)
 
     found = {}
     for bandwidth in _BANDWIDTHS:
-        links = {"": Link(bandwidth, _NCCL_SMS), "-copy-engines": Link(bandwidth, sms=0)}
+        links = {"": Link(bandwidth, NCCL_SMS), "-copy-engines": Link(bandwidth, sms=0)}
         steps: Builders = {}
         collectives: Builders = {}
         for suffix, link in links.items():
