@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import tpnorm
 
-MOST_PARAMETERS = 30_000_000
+MOST_PARAMETERS = 40_000_000
 VOCABULARY = 131  # two ranks do not divide it
 _SIZES = {
     "vocab_size vocab_size_per_layer_input decoder_vocab_size": VOCABULARY,
@@ -42,6 +42,14 @@ _SIZES = {
     "pad_token_id": 0,
 }
 _BY_NAME = {name: size for names, size in _SIZES.items() for name in names.split()}
+# What some families need besides, for their sizes to fit each other.
+_BY_FAMILY: dict[str, dict[str, Any]] = {
+    "dots1": {"n_shared_experts": 1},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "mamba2": {"num_heads": 8},
+    "xmod": {"default_language": "en_XX"},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
+}
 
 
 def _tiny_options(kind: Any) -> dict[str, Any]:
@@ -60,7 +68,10 @@ def _tiny_options(kind: Any) -> dict[str, Any]:
 def tiny_model(family: str, auto: str = "AutoModelForCausalLM", **changes: Any) -> Any:
     """Return a model of the family in eval mode, with no weight left at 0 or 1."""
     kind = transformers.CONFIG_MAPPING[family]
-    config, build = kind(**_tiny_options(kind) | changes), getattr(transformers, auto).from_config
+    config, build = (
+        kind(**_tiny_options(kind) | _BY_FAMILY.get(family, {}) | changes),
+        getattr(transformers, auto).from_config,
+    )
     with torch.device("meta"):
         count = sum(p.numel() for p in build(copy.deepcopy(config)).parameters())
     if count > MOST_PARAMETERS:

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import pickle
 
 import pytest
 import torch
@@ -83,7 +84,9 @@ def test_state_clipping_and_the_first_ranks_weights(kind):
 def test_fsdp2_with_checkpoints(world, dp):
     plain, parallel = pair(small("qwen3_moe", mlp_only_layers=[0]), dp=dp)
     tpnorm.checkpoint_layers(parallel)
-    for unit in (*parallel.model.layers, parallel):
+    first = parallel.model.layers[0]
+    parts = first.self_attn.k_proj, first.mlp.up_proj, first.input_layernorm, parallel.lm_head
+    for unit in (*parts, *parallel.model.layers, parallel.model, parallel):
         fully_shard(unit, mesh=grid(dp)["dp"])
     for _ in range(2):
         assert_same_results(parallel, plain)
@@ -176,6 +179,39 @@ def test_lora_in_bfloat16_with_dropout():
     grads = [p.grad.to_local().flatten() for p in model.parameters() if p.requires_grad]
     assert all(grad.dtype is torch.float32 and grad.any() for grad in grads)
     assert_replicated(torch.cat(grads))
+
+
+@pytest.mark.gpu
+@pytest.mark.ranks(2)
+def test_no_rank_holds_the_whole_model_on_its_gpu():
+    import transformers
+
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8}
+    config = transformers.LlamaConfig(num_hidden_layers=8, vocab_size=8192, **sizes)
+    model = transformers.LlamaForCausalLM(config).bfloat16()
+    whole = sum(parameter.nbytes for parameter in model.parameters())
+    _, warm = pair(small())  # cuBLAS takes its workspaces
+    warm(**tiny_batch(DEVICE)).loss.backward()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    tpnorm.parallelize(model, tp_group("mesh"))
+    assert torch.cuda.max_memory_allocated() - before < 0.6 * whole
+    assert model(**tiny_batch(DEVICE)).loss.isfinite()
+
+
+@pytest.mark.ranks(2)
+def test_logits_that_left_the_model_split_act_as_a_plain_tensor():
+    plain, parallel = pair(small())
+    want = plain(**tiny_batch(DEVICE)).logits.detach()
+    for read in (
+        lambda logits: logits.float()[:, 1:].softmax(-1),
+        lambda logits: torch.tensor(logits.tolist(), device=DEVICE),
+        lambda logits: torch.from_numpy(logits.cpu().numpy()).to(DEVICE),
+        lambda logits: copy.deepcopy(logits),
+        lambda logits: pickle.loads(pickle.dumps(logits)),
+        lambda logits: (logits[0].mul_(2), logits.add_(1))[1] * 3,
+    ):
+        assert_same(read(parallel(**tiny_batch(DEVICE)).logits.detach())[:], read(want.clone()))
 
 
 @pytest.mark.ranks(2)

@@ -22,6 +22,7 @@ from tpnorm.ops.norm.api import fused_norm
 from tpnorm.ops.norm.arguments import NormOptions
 from tpnorm.parallel.group import Group
 from tpnorm.torch_internals import (
+    FSDP_MARK,
     backward_hook_slots,
     forward_hook_slots,
     has_own_hooks,
@@ -63,6 +64,8 @@ def norm_forward(module: Any, /, *args: Any, **kwargs: Any) -> Tensor:
         fused_norm(options, NormInputs(local, None, weight, bias))[0], x.shape[:-1], group
     )
     if torch.is_grad_enabled():
+        if FSDP_MARK in vars(module):  # a linear of another unit may need them once they are freed
+            weight, bias = [None if vector is None else vector.clone() for vector in (weight, bias)]
         recompute = recompute_norm(options, local, y.dtype)
         y.contents.recompute = Sources(
             recompute, (local, weight, bias, None, None), saved_tensor_hook()

@@ -118,8 +118,7 @@ class Reader:
     def __call__(self, name: str, parameter: Tensor) -> Tensor:
         group, layout = self.sharding.group, self.sharding.layouts.get(name)
         # FSDP2 looks for its own shards when it first runs.
-        is_fsdp_shard = isinstance(parameter, DTensor) and parameter.device_mesh != group.mesh
-        if not is_running() or layout is None or is_fsdp_shard:
+        if not is_running() or layout is None or self.is_fsdp_shard(parameter):
             return parameter
         if layout.dim is not None:
             split = Split(
@@ -136,6 +135,9 @@ class Reader:
         averaged = _averaged(summed, group.size)
         vars(averaged)[_SUMMED] = summed
         return self._adapted(name, averaged)
+
+    def is_fsdp_shard(self, parameter: Tensor) -> bool:
+        return isinstance(parameter, DTensor) and parameter.device_mesh != self.sharding.group.mesh
 
     def _adapted(self, name: str, values: Tensor) -> Tensor:
         return sum([delta for target, delta in self.deltas if target == name], values)

@@ -49,6 +49,11 @@ def _layers(module: nn.Module) -> Iterator[nn.Module]:
             yield from _layers(child)
 
 
+def _sublayers(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        yield from _sublayers(child) if isinstance(child, nn.ModuleList) else [child]
+
+
 def _is_plain_linear(module: nn.Module) -> bool:
     has_own_forward = type(module).forward is not nn.Linear.forward or "forward" in vars(module)
     return not has_own_forward and parameter_slots(module).get("weight") is not None
@@ -203,7 +208,7 @@ class _Planner:
                 continue
             routers = {1} | {len(m.down_proj) for m in layer.modules() if m in plan.experts}  # type: ignore[arg-type]
             failure = self.failures.get(layer)
-            for child in layer.children():
+            for child in _sublayers(layer):
                 matrices = [p for p in child.parameters() if p.dim() > 1 and len(p) not in routers]
                 # Such a linear runs on each rank's own tokens, as for Gemma 4's extra inputs.
                 is_alone = _is_plain_linear(child) and isinstance(failure, TakesOtherInput | None)

@@ -137,6 +137,9 @@ class SplitTensor(Tensor):
     def numpy(self, *, force: bool = False) -> Any:
         return _values(self).numpy(force=force)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return _values(self).clone()
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _values(self).__reduce_ex__(protocol)
 

@@ -24,7 +24,7 @@ from tpnorm.hf.parallelize.split_tensor import (
 )
 from tpnorm.parallel.collectives import collective
 from tpnorm.parallel.group import Group
-from tpnorm.torch_internals import version_of
+from tpnorm.torch_internals import parameter_slots, version_of
 
 _PRODUCTS = "_tpnorm_products"
 
@@ -59,6 +59,12 @@ def joint_columns(linears: list[Any], x: Tensor) -> tuple[Tensor, list[int]]:
     return column(x, weights, biases, group_of_module(linears[0])), [len(w) for w in weights]
 
 
+def _has_its_weight(linear: Any) -> bool:
+    """Whether FSDP2, if it has the weight, has gathered it before the linear's own call."""
+    weight = parameter_slots(linear).get("weight")
+    return not isinstance(linear, FSDPModule) and not reader_of(linear).is_fsdp_shard(weight)
+
+
 def _column(linear: Any, input: Tensor) -> Tensor:
     """The first linear to read a tensor multiplies for the others too, and leaves them theirs."""
     followers = vars(linear).get("_followers")
@@ -66,8 +72,7 @@ def _column(linear: Any, input: Tensor) -> Tensor:
         waiting = vars(input).get(_PRODUCTS, {}).pop(linear, None)
         if waiting is not None and waiting[0] == _state(input):
             return waiting[1]
-    # The weight of another FSDP2 unit is not there yet.
-    linears = [linear, *[other for other in followers or () if not isinstance(other, FSDPModule)]]
+    linears = [linear, *filter(_has_its_weight, followers or ())]
     together, widths = joint_columns(linears, input)
     if len(linears) == 1:
         return together

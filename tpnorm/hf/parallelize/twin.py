@@ -102,6 +102,9 @@ class Twin:
         for buffer in model.buffers():
             kind = dtype if buffer.is_floating_point() and buffer.itemsize < 4 else buffer.dtype
             memo[id(buffer)] = buffer.detach().to(device, kind, copy=True)
+        for kept in leaves_of([list(vars(module).values()) for module in model.modules()]):
+            if isinstance(kept, Tensor) and not kept.is_leaf:  # from an earlier forward
+                memo[id(kept)] = kept.detach().to(device, copy=True)
         for wrapper, base in bases.items():
             memo[id(wrapper)] = copy.deepcopy(base, memo)
         self.model, self.device = copy.deepcopy(model, memo), device
