@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tpnorm.context.layout import StripeLayout
+from tpnorm.context.stripes import own_stripe
 from tpnorm.fused.activation import Activation, Gate
 from tpnorm.fused.experts.autograd import MixtureCall, mixture
 from tpnorm.fused.experts.shared import SharedExpert, SharedWeights
@@ -132,20 +134,25 @@ class MixtureOfExperts(Recorded, Sublayer, ParallelModule):
         shape = list(check_sequences(x, self.seq_dim)[:-1])
         if self.sequence_parallel:
             shape[self.seq_dim] *= self._group.size
-        inputs: dict[str, Any] = {
-            "real": self._real_tokens(shape, x.device, attention_mask, length, token_layout)
-        }
+        # With a `cp_group`, the keywords describe whole rows, unless a decoder has split them.
+        cp, of_rows = self._sharding.cp, list(shape)
+        splits = cp.size > 1 and not isinstance(token_layout, StripeLayout)
+        of_rows[self.seq_dim] *= cp.size if splits else 1
+        real = self._real_tokens(of_rows, x.device, attention_mask, length, token_layout)
+        if splits and real is not None:
+            real = own_stripe(real, cp, self.seq_dim)
+        inputs: dict[str, Any] = {"real": real}
         if experts is not None:
             checks.check_ids("experts", experts, x.device)
-            if list(experts.shape) != [*shape, self.top_k]:
+            if list(experts.shape) != [*of_rows, self.top_k]:
                 raise ValueError(
                     f"experts must have top_k numbers for every token of the whole group, "
-                    f"{(*shape, self.top_k)}, got shape {tuple(experts.shape)}"
+                    f"{(*of_rows, self.top_k)}, got shape {tuple(experts.shape)}"
                 )
             check_replicated("experts", experts, self._group)
             check_chosen("experts", experts, self.num_experts)
-            inputs["experts"] = experts
-        if (record := self._begin_record(shape, self.seq_dim)) is not None:
+            inputs["experts"] = own_stripe(experts, cp, self.seq_dim) if splits else experts
+        if (record := self._begin_record(shape, self.seq_dim, cp)) is not None:
             inputs |= {"record": record, "places": record.places(x.device)}
         return inputs
 

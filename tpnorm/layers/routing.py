@@ -8,15 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tpnorm.context.stripes import gather_context, sum_over_stripes
 from tpnorm.ops.checks import check_flags
+from tpnorm.parallel.group import Group
 from tpnorm.torch_internals import running_backward
 
 
 class RoutedCall:
     """What one call of a router gave, in one part or, when it is interleaved, in two."""
 
-    def __init__(self, shape: list[int], seq_dim: int) -> None:
+    def __init__(self, shape: list[int], seq_dim: int, cp: Group) -> None:
         self.shape, self.seq_dim = shape, seq_dim  # of all tokens: [s, b], [b, s] or [tokens]
+        self.cp = cp  # with more ranks than one, those are the tokens of this rank's stripe
+        self.totals_of_rows: Tensor | None = None  # the totals of all stripes
         self.had_grad_enabled = torch.is_grad_enabled()
         self.parts: list[tuple[Any, Tensor, Tensor]] = []
         self.row_length: int | None = None  # of the `input_ids`, if a decoder made the call
@@ -30,6 +34,8 @@ class RoutedCall:
 
     def totals(self) -> Tensor:
         """Return `[b, 2, experts]`: each sequence's summed shares, and its counts of tokens."""
+        if self.totals_of_rows is not None:
+            return self.totals_of_rows
         parts = [totals for _, totals, _ in self.parts]
         if len(parts) == 1:
             return parts[0]
@@ -41,10 +47,22 @@ class RoutedCall:
         whole = first.new_empty((math.prod(self.shape), first.shape[1]))
         for places, _, chosen in self.parts:
             whole[places.flatten()] = chosen
-        whole = whole.unflatten(0, self.shape)
+        whole = gather_context(whole.unflatten(0, self.shape), self.cp, seq_dim=self.seq_dim)
         if self.row_length is None:
             return whole
         return whole.movedim(self.seq_dim, 1)[:, : self.row_length].contiguous()
+
+
+def _sum_over_cp_group(calls: list[RoutedCall]) -> None:
+    """Give the calls that routed a stripe the totals of the whole rows, in one all-reduce."""
+    calls = [call for call in calls if call.cp.size > 1 and call.totals_of_rows is None]
+    for name in dict.fromkeys([call.cp.name for call in calls]):
+        of_group = [call for call in calls if call.cp.name == name]
+        with torch.enable_grad():
+            own = [call.totals() for call in of_group]
+            summed = sum_over_stripes(torch.cat([each.flatten() for each in own]), of_group[0].cp)
+            for index, piece in enumerate(summed.split([each.numel() for each in own])):
+                of_group[index].totals_of_rows = piece.view_as(own[index])
 
 
 class Recorded(nn.Module):
@@ -54,14 +72,14 @@ class Recorded(nn.Module):
     _was_recorded = False
     _unrecorded: RoutedCall | None = None
 
-    def _begin_record(self, shape: list[int], seq_dim: int) -> RoutedCall | None:
+    def _begin_record(self, shape: list[int], seq_dim: int, cp: Group) -> RoutedCall | None:
         """Return where this call is to put its results, or None if nothing wants them."""
         if not torch.compiler.is_compiling():
             if self._calls is None or running_backward() is not None:  # as in a recomputation
                 return None
         elif not self._was_recorded:
             return None
-        call = RoutedCall(shape, seq_dim)
+        call = RoutedCall(shape, seq_dim, cp)
         if self._calls is not None:
             self._calls.append(call)
         else:
@@ -152,6 +170,7 @@ class Routing:
         """Return each layer's `[s, b, top_k]`, which it would take again as `experts`.
 
         From a `Llama` they are `[batch, length, top_k]`, and it takes the whole list as `experts`.
+        All ranks of a `cp_group` must call this, since it gathers their stripes.
         """
         return [call.chosen() for call in self._recorded()]
 
@@ -183,3 +202,4 @@ def record_routing(model: nn.Module) -> Iterator[Routing]:
                 routing._lacks_graph = routing._lacks_graph or any(
                     [parameter.requires_grad for parameter in model.parameters()]
                 )
+    _sum_over_cp_group(routing._calls)  # here, so that one rank can read the results alone
