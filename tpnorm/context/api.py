@@ -32,7 +32,7 @@ def context_parallel(module: nn.Module, cp_group: TPGroup, *, reduce_grad: bool 
         _check_groups(sharding, cp)
     mixers = [part for part in module.modules() if getattr(part, "mixes_tokens", False)]
     for mixer in mixers:
-        if not hasattr(mixer, "attend_across"):
+        if not hasattr(mixer, "_attend_across"):
             raise TypeError(
                 f"{type(mixer).__name__} mixes tokens, but would see only one rank's of cp_group"
             )
@@ -40,7 +40,7 @@ def context_parallel(module: nn.Module, cp_group: TPGroup, *, reduce_grad: bool 
         raise ValueError(f"module must hold a ParallelAttention, but is a {type(module).__name__}")
     weights = Replicas(module, cp, reduce_grad)
     for mixer in mixers:
-        mixer.attend_across(weights, is_first=mixer is mixers[0])  # type: ignore[operator]
+        mixer._attend_across(weights, is_first=mixer is mixers[0])  # type: ignore[operator]
     for part, sharding in layers:
         sharding.cp = cp
         if FSDP_MARK in part.__dict__:

@@ -213,7 +213,7 @@ class ParallelAttention(NoticesConversion, Sublayer, ParallelModule):
         self._converted()
         context_parallel(self, cp_group)
 
-    def attend_across(self, weights: Replicas, is_first: bool) -> None:
+    def _attend_across(self, weights: Replicas, is_first: bool) -> None:
         """For `context_parallel`: take the core that gathers its group's keys and values."""
         self._check_core((_DotProductCore, StripeCore))
         self.core = StripeCore(weights, is_first, self.backend)
