@@ -153,6 +153,18 @@ def test_a_recording_around_a_call_leaves_out_padding(sparse):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.parametrize("split", ["tp_group", "cp_group"])
+def test_balancing_mask_leaves_out_padding_that_attention_does_not_see(split, sparse):
+    model = Llama.from_pretrained(sparse / "qwen2_moe", device=DEVICE, **{split: tp_group("group")})
+    ids = batch(259, DEVICE)[0]
+    mask = torch.arange(11, device=DEVICE) < torch.tensor([[6], [11]], device=DEVICE)
+    labels = ids.masked_fill(~mask, -100)
+    want = _load(sparse, "qwen2_moe")(ids, labels=labels, attention_mask=mask).loss
+    assert_same(model(ids, labels=labels, balancing_mask=mask).loss, want)
+    assert not torch.isclose(model(ids, labels=labels).loss, want)
+
+
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("way", ["plain", "interleaved", "checkpointed"])
 def test_a_routing_is_replayed(way, sparse):
     load = partial(_load, sparse, "qwen2_moe", overrides={"output_router_logits": False})

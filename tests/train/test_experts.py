@@ -28,7 +28,7 @@ def test_a_step_is_that_of_transformers(model, tmp_path):
     export, text = tmp_path / "export", tmp_path / "text.txt"
     text.write_text(SENTENCE)
     inputs = ["--model", model, "--tokenizer", "bytes", "--data", text, "--eval-data", text]
-    batches = ["--seq-len", len(SENTENCE) + 1, "--batch-size", 1, "--dtype", "float32"]
+    batches = ["--seq-len", 48, "--batch-size", 1, "--dtype", "float32"]  # the row is padded
     (line,) = train(1, tmp_path / "run", *inputs, *batches, "--steps", 1, "--export", export)
 
     tokenizer, peer = transformers.AutoTokenizer.from_pretrained(export), load_peer(model)

@@ -30,7 +30,8 @@ class Batch:
     length that the ranks divide. It is no tuple or dataclass, so that FSDP2 casts nothing in it.
 
     Args:
-        input_ids, labels, num_items_in_batch, read_out, tokens: as `Llama` takes them.
+        input_ids, labels, num_items_in_batch, read_out, tokens, balancing_mask: as `Llama` takes
+            them.
         windows: each layer's sliding window.
         multiple: what the length is padded to a multiple of.
         seq_dim: where `input_ids` and `targets` get their sequence.
@@ -59,6 +60,7 @@ class Batch:
         seq_dim: int,
         cp: Group,
         experts: Sequence[Tensor | None] | None = None,
+        balancing_mask: Tensor | None = None,
     ) -> None:
         multiple *= cp.size
 
@@ -76,6 +78,8 @@ class Batch:
         self.layouts = _layouts(input_ids, uses_padding, tokens, windows, multiple)
         if targets is not None and self.layouts and self.layouts[0] is not None:
             targets = _within_documents(targets, self.layouts[0], skips_padding=not for_loss)
+        if balancing_mask is not None:
+            self.layouts = _for_routers(self.layouts, balancing_mask, input_ids, multiple)
         if cp.size > 1:
             if torch.compiler.is_compiling():
                 input_ids = checked_ids(input_ids, cp.name, cp.argument)
@@ -133,6 +137,21 @@ def _within_documents(targets: Tensor, layout: TokenLayout, skips_padding: bool)
         both_real = real[:, : length - 1] & real[:, 1:length]
         targets = targets.masked_fill(F.pad(~both_real, (0, 1)), IGNORE_INDEX)
     return targets
+
+
+def _for_routers(
+    layouts: list[TokenLayout | None], mask: Tensor, input_ids: Tensor, multiple: int
+) -> list[TokenLayout | None]:
+    """Return the layouts with `mask` as their real tokens. Layers that shared one still do."""
+    shape, device = input_ids.shape, input_ids.device
+    if not isinstance(mask, Tensor) or (mask.shape, mask.device) != (shape, device):
+        raise ValueError(f"balancing_mask must be a tensor of shape {tuple(shape)} on {device}")
+    real = pad_end(mask != 0, 1, multiple, False)
+    masked = {
+        layout: (layout or TokenLayout(*real.shape, device=device)).with_real_tokens(real)
+        for layout in dict.fromkeys(layouts)
+    }
+    return [masked[layout] for layout in layouts]
 
 
 def _of_stripe(

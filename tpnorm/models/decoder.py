@@ -185,6 +185,7 @@ class Decoder(ParallelModule):
         read_out: ReadOut | None,
         tokens: TokenOptions,
         experts: Experts | None,
+        balancing_mask: Tensor | None,
     ) -> tuple[Batch, list[checks.IdRangeCheck]]:
         """Return the batch, and the checks of its values, which wait for the GPU to finish."""
         check_ids(input_ids, labels, self._device())
@@ -194,6 +195,8 @@ class Decoder(ParallelModule):
             check_replicated("input_ids", input_ids, group)
             if labels is not None:
                 check_replicated("labels", labels, group)
+            if isinstance(balancing_mask, Tensor):
+                check_replicated("balancing_mask", balancing_mask, group)
         if isinstance(self.embedding, FSDPModule) and self._is_tied():
             raise ValueError("with tie_word_embeddings, leave the embedding to the root FSDP2 unit")
         batch = Batch(
@@ -207,6 +210,7 @@ class Decoder(ParallelModule):
             seq_dim=self.seq_dim,
             cp=self._sharding.cp,
             experts=None if experts is None else experts_by_layer(self, experts, input_ids),
+            balancing_mask=balancing_mask,
         )
         id_checks = []
         if is_plain(self.embedding, VocabParallelEmbedding):  # any other checks its own input
@@ -225,6 +229,7 @@ class Decoder(ParallelModule):
         num_items_in_batch: int | Tensor | None = None,
         read_out: ReadOut | None = None,
         experts: Experts | None = None,
+        balancing_mask: Tensor | None = None,
         **tokens: Unpack[TokenOptions],
     ) -> Batch:
         """Check the arguments of `forward`, and return the `batch` that its three parts take."""
@@ -236,7 +241,7 @@ class Decoder(ParallelModule):
                 "and make that module the unit"
             )
         batch, id_checks = self._prepare(
-            input_ids, labels, num_items_in_batch, read_out, tokens, experts
+            input_ids, labels, num_items_in_batch, read_out, tokens, experts, balancing_mask
         )
         for check in id_checks:
             check.finish()
@@ -333,6 +338,7 @@ class Decoder(ParallelModule):
         max_length_k: int | None = None,
         read_out: ReadOut | None = None,
         experts: Experts | None = None,
+        balancing_mask: Tensor | None = None,
         hidden: Tensor | None = None,
     ) -> LlamaOutput:
         """Return the loss if `labels` are given, and else the logits.
@@ -353,6 +359,8 @@ class Decoder(ParallelModule):
                 targets are -100 unless the token and the next are real, and of one document.
             experts: a `[batch, length, top_k]` for each sparse layer, in place of its router's
                 choice. `record_routing` gives them, as `chosen_experts()`.
+            balancing_mask: 0 for tokens that the balancing loss and the experts' counts leave out,
+                by default `attention_mask`. It is for padding that attention need not know of.
             hidden: for a stage after the first, the output of the one before. A stage returns one
                 tensor, as torch's schedules need, and no `LlamaOutput`.
         """
@@ -367,7 +375,7 @@ class Decoder(ParallelModule):
             "max_length_k": max_length_k,
         }
         batch, id_checks = self._prepare(
-            input_ids, labels, num_items_in_batch, read_out, tokens, experts
+            input_ids, labels, num_items_in_batch, read_out, tokens, experts, balancing_mask
         )
         if self.stage is not None:
             return self._run_stage(batch, hidden, id_checks)

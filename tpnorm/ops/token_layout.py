@@ -175,6 +175,12 @@ class TokenLayout:
         """Return `[batch, length]`, false for padding, or None if there is no padding."""
         return self._masks.real
 
+    def with_real_tokens(self, real: Tensor) -> "TokenLayout":
+        """Return a copy with other `real_tokens` for a router to count, and the same spans."""
+        changed = copy.copy(self)
+        changed._masks = self._masks._replace(real=real)
+        return changed
+
     def of_rows(self, rows: slice) -> "TokenLayout":
         """Return the layout of some `rows` of the batch. Call `with_window` before this."""
         part = copy.copy(self)

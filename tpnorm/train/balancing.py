@@ -6,12 +6,12 @@ a step is split. Each sequence therefore has its own, which counts by its share 
 
 from argparse import Namespace
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tpnorm.fused.loss import IGNORE_INDEX
-from tpnorm.layers.routing import Routing
 from tpnorm.models.config import LlamaConfig
 
 
@@ -27,7 +27,7 @@ def balancing_coefficient(args: Namespace, config: LlamaConfig, is_pretrained: b
 
 
 def real_tokens(labels: Tensor) -> Tensor:
-    """Return a mask that is false after each row's last target, where packed rows have padding."""
+    """Return a mask that is false after each row's last target, where samples have padding."""
     return (labels != IGNORE_INDEX).flip(1).cumsum(1).flip(1) > 0
 
 
@@ -41,8 +41,8 @@ class Balancing:
         shape = len(config.sparse_layers()), config.num_experts
         self._loads = torch.zeros(shape, dtype=torch.int64, device=device)
 
-    def add(self, routing: Routing, labels: Tensor, targets: Tensor) -> Tensor | float:
-        """Count a micro-batch of a step that has `targets`, and return its term of the loss."""
+    def add(self, routing: Any, labels: Tensor, targets: Tensor) -> Tensor | float:
+        """Count a micro-batch's routing in a step of `targets`, and return its term of the loss."""
         shares = (labels[:, 1:] != IGNORE_INDEX).sum(1) / targets.clamp(min=1)
         loss = (routing.balancing_loss(per_sequence=True) * shares).sum()
         self._loss += loss.detach()

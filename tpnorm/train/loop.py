@@ -395,8 +395,8 @@ class Trainer:
         """Return the sum of the batch's token losses, over `divisor`."""
         model = self.computing_model()
         inputs = dict(zip(("labels", "position_ids"), batch[1:], strict=False))
-        if self.balancing is not None and "position_ids" in inputs and self.model.training:
-            inputs["attention_mask"] = real_tokens(inputs["labels"])
+        if self.balancing is not None:
+            inputs["balancing_mask"] = real_tokens(inputs["labels"])
         with torch.autocast(self.device.type, torch.bfloat16, self.args.dtype == "bfloat16"):
             return model(batch[0], **inputs, num_items_in_batch=divisor).loss
 

@@ -11,7 +11,7 @@ import traceback
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -24,17 +24,15 @@ from tpnorm.host_memory import (
     host_memory_of_a_rank,
     whole_host_memory,
 )
-from tpnorm.kernels.spec import EXPERT_ROWS
-from tpnorm.models.config import LlamaConfig
+from tpnorm.models.expert_costs import experts_bytes, stacked_names
 from tpnorm.optim.rounds import ROUND_ELEMENTS
 from tpnorm.parallel import guard
-from tpnorm.parallel.state import Entry, entries
+from tpnorm.parallel.state import local_shards
 from tpnorm.train.world import RankError, all_ranks, ranks_per_node
 
 _USABLE_SHARE = 0.85  # the rest is for CUDA, NCCL, the allocator's gaps and the estimate's error
 _CONTEXT_SHARE = 0.05  # at most this much of an idle GPU is taken by CUDA and NCCL
 _LOGITS_AT_ONCE = 2**28  # the most that the chunked loss holds
-_SAVED_LOAD = 1.25  # experts keep gate and up for this multiple of an even load
 _MUON_BYTES_IN_ROUND = 12  # for each element: six 16-bit copies, of it or of its Gram matrix
 # torch's CPU allocator, CUDA, cuBLAS and NCCL have no exception class for it, and say it in words.
 _OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|can't allocate memory|ALLOC_FAILED")
@@ -67,34 +65,17 @@ class _Bytes(NamedTuple):
         return self.state + self.saved + self.recomputed + self.temporary
 
 
-def _own_weights(entry: Entry, ranks: int) -> float:
+def _own_weights(shard: Any, is_stacked: bool, ranks: int) -> float:
     """Return how much of a weight the first rank has. An expert is never cut."""
-    shape = entry.layout.shape
-    if len(shape) == 3:
-        return math.ceil(shape[0] / ranks) * math.prod(shape[1:])
-    return math.prod(shape) / ranks
-
-
-def _experts_bytes(config: LlamaConfig, args: Namespace, tokens: int) -> tuple[float, float]:
-    """Return what one layer's experts keep for backward, and what they hold besides as they run."""
-    assert config.num_experts is not None
-    itemsize, top_k = getattr(torch, args.dtype).itemsize, config.num_experts_per_tok
-    hidden, ffn = config.hidden_size, config.expert_size()
-    own = math.ceil(config.num_experts / args.tp)
-    shared = tokens * (config.shared_expert_intermediate_size or 0) / args.tp
-    # Temporary buffers have room for all tokens to choose this rank's experts.
-    most, padding = tokens * min(top_k, own), own * EXPERT_ROWS
-    kept = min(most, _SAVED_LOAD * tokens * top_k * own / config.num_experts)
-    of_routing = 4 * (tokens * (config.num_experts + 4 * top_k) + 2 * most)
-    saved = itemsize * 2 * ((kept + padding) * ffn + shared) + of_routing
-    of_weights = 2 * own * 3 * ffn * hidden  # a cast or adapted copy, and the wgrads
-    return saved, itemsize * ((most + padding) * (hidden + 3 * ffn) + 3 * shared + of_weights)
+    rows, *rest = shard.whole_shape
+    return (math.ceil(rows / ranks) if is_stacked else rows / ranks) * math.prod(rest)
 
 
 def _estimate(model: Llama, args: Namespace, replicas: int, sequences: int) -> _Bytes:
     config, itemsize = model.config, getattr(torch, args.dtype).itemsize
     assert config.head_dim is not None and config.num_key_value_heads is not None
-    shards = [(entry, _own_weights(entry, args.tp)) for entry in entries(model)]
+    stacked = stacked_names(model)
+    shards = [(s, _own_weights(s, s.name in stacked, args.tp)) for s in local_shards(model)]
     weights = sum(size for _, size in shards)
     hidden, ffn = config.hidden_size, config.intermediate_size
     heads = config.num_attention_heads + max(config.num_key_value_heads, args.tp)
@@ -110,7 +91,7 @@ def _estimate(model: Llama, args: Namespace, replicas: int, sequences: int) -> _
     gate_and_up = in_mlp * (1 if args.fp8_gate_up else itemsize) * 2 * ffn / args.tp
     dense = gate_and_up, itemsize * in_mlp * 3 * ffn / args.tp
     mlps = [
-        _experts_bytes(config, args, tokens) if config.is_sparse(index) else dense
+        experts_bytes(config, tokens, args.tp, itemsize) if config.is_sparse(index) else dense
         for index in range(layers)
     ]
     kept, besides = zip(*mlps, strict=True)
@@ -132,14 +113,14 @@ def _estimate(model: Llama, args: Namespace, replicas: int, sequences: int) -> _
         temporary += 2 * (2 * itemsize + 4) * weights / layers
     # Every rank has the whole of a linear's adapter.
     trained = sum(
-        math.prod(entry.layout.shape) if entry.layout.dim is None else size
-        for entry, size in shards
-        if entry.tensor.requires_grad
+        size if shard.name in stacked else math.prod(shard.whole_shape)
+        for shard, size in shards
+        if shard.tensor.requires_grad
     )
     per_weight = 16 if trains_all else itemsize + 16 * trained / weights
     if args.optimizer == "muon":  # one moment in place of two, but room for a round of its update
-        in_layers = [(entry, size) for entry, size in shards if entry.name.startswith("layers.")]
-        matrices = sum(size for entry, size in in_layers if len(entry.layout.shape) > 1)
+        in_layers = [(shard, size) for shard, size in shards if shard.name.startswith("layers.")]
+        matrices = sum(size for shard, size in in_layers if len(shard.whole_shape) > 1)
         per_weight -= 4 * matrices / weights
         in_round = max(min(ROUND_ELEMENTS, matrices / replicas), hidden * ffn)
         temporary = max(temporary, _MUON_BYTES_IN_ROUND * in_round)

@@ -8,7 +8,8 @@ from argparse import Namespace
 import torch
 
 from tpnorm.hf.llama import Llama
-from tpnorm.parallel.state import entries
+from tpnorm.models.expert_costs import stacked_names
+from tpnorm.parallel.state import local_shards
 
 # The makers' dense bf16 TFLOP/s. The first entry that a device's name contains applies.
 _PEAKS = {
@@ -32,11 +33,11 @@ def flops_per_token(model: Llama, seq_len: int) -> int:
     """
     config = model.config
     assert config.head_dim is not None
-    flops = 0
-    for entry in entries(model.layers):
-        if len(shape := entry.layout.shape) > 1:
-            active = math.prod(shape[-2:]) * (config.num_experts_per_tok if len(shape) == 3 else 1)
-            flops += (6 if entry.tensor.requires_grad else 4) * active  # a frozen one has no wgrad
+    flops, stacked = 0, stacked_names(model.layers)
+    for name, weight, (rows, *rest), _ in local_shards(model.layers):
+        if rest:
+            active = (config.num_experts_per_tok if name in stacked else rows) * math.prod(rest)
+            flops += (6 if weight.requires_grad else 4) * active  # a frozen one has no wgrad
     flops += (6 if model.norm.weight.requires_grad else 4) * config.vocab_size * config.hidden_size
     attention = config.num_hidden_layers * config.num_attention_heads * config.head_dim * seq_len
     return flops + 12 * attention
