@@ -31,12 +31,12 @@ def judge(family: str, mesh: Any) -> tuple[str, str]:
         expected = Results(model, batch)
         if not all(tensor.isfinite().all() for tensor in expected.values()):
             raise ValueError("its results are not finite")
-    except Exception as error:
-        return "does not build", repr(error)
+    except Exception as failure:
+        return "does not build", repr(failure)
     try:
         tpnorm.parallelize(model, mesh)
-    except ValueError as error:
-        return "refused", str(error)
+    except ValueError as refusal:
+        return "refused", str(refusal)
     try:
         error, name = Results(model, batch).largest_error(expected)
     except Exception as failure:

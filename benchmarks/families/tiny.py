@@ -54,7 +54,7 @@ _BY_FAMILY: dict[str, dict[str, Any]] = {
 
 def _tiny_options(kind: Any) -> dict[str, Any]:
     fields = {field.name for field in dataclasses.fields(kind)}
-    options = {name: size for name, size in _BY_NAME.items() if name in fields}
+    options: dict[str, Any] = {name: size for name, size in _BY_NAME.items() if name in fields}
     if "kv_lora_rank" in fields and "num_key_value_heads" in fields:
         options["num_key_value_heads"] = 4
     if "is_decoder" in fields:

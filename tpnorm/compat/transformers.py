@@ -60,7 +60,8 @@ class _FusedRMSNorm(nn.Module):
         def norm(x: Tensor, weight: Tensor | None) -> Tensor:
             return fused_norm(options, NormInputs(x, None, weight))[0]
 
-        return on_shards(norm, x, getattr(self, "weight", None))
+        weight: Any = getattr(self, "weight", None)
+        return on_shards(norm, x, weight)
 
 
 class _GatedMLP(nn.Module):

@@ -57,7 +57,7 @@ def attribute(module: Any, name: str, value: Any) -> Any:
 class _Units(NamedTuple):
     """A count of heads or features, and which of them each rank takes."""
 
-    count: int
+    total: int
     by_rank: list[Sequence[int]]
 
 
@@ -72,7 +72,7 @@ def _cut(parts: Sequence[tuple[_Units, int]], dim: int = 0) -> Cut:
                 start = offset + unit * width
                 first = runs.pop().start if runs and runs[-1].stop == start else start
                 runs.append(range(first, start + width))
-            offset += units.count * width
+            offset += units.total * width
         by_rank.append(tuple(runs))
     return Cut(dim, tuple(by_rank))
 
@@ -114,14 +114,14 @@ def _by_heads(
     queries = _Units(counts[0], [split.queries(rank) for rank in range(ranks)])
     keys = _Units(counts[1], [split.kv(rank) for rank in range(ranks)])
     names = {part: name.rpartition(".")[2] for name, part in module.named_modules()}
-    head_dim, columns = flow.row.in_features // queries.count, {}
+    head_dim, columns = flow.row.in_features // queries.total, {}
     for linear in (*flow.readers, *flow.second):
         width, name = linear.out_features, names[linear]
         is_joint = "qkv" in name.lower() or name in ("query_key_value", "c_attn")
         if linear in flow.latents:
             continue
         if is_joint and in_parts:
-            key_dim, rest = divmod(width - queries.count * head_dim, 2 * keys.count)
+            key_dim, rest = divmod(width - queries.total * head_dim, 2 * keys.total)
             parts = [(keys, key_dim), (keys, key_dim)]
             # DeltaNet has more heads of values than of queries and keys.
             parts.insert(2 if hasattr(module, "num_k_heads") else 0, (queries, head_dim))
@@ -129,8 +129,8 @@ def _by_heads(
                 columns[linear] = _cut(parts)
             continue
         units = keys if is_joint or _KEY_OR_VALUE.match(name) else queries
-        if width % units.count == 0:
-            columns[linear] = _cut([(units, width // units.count)])
+        if width % units.total == 0:
+            columns[linear] = _cut([(units, width // units.total)])
     return columns, queries, keys
 
 
@@ -143,9 +143,9 @@ def _head_attributes(
         for units, names in ((queries, _HEADS + widths), (keys, _KV_HEADS + _KV_WIDTHS)):
             for name in names:
                 value = vars(part).get(name)
-                if type(value) is int and value % units.count == 0:
+                if type(value) is int and value % units.total == 0:
                     found[part, name] = tuple(
-                        [value // units.count * len(u) for u in units.by_rank]
+                        [value // units.total * len(u) for u in units.by_rank]
                     )
         if changes_all and "config" in vars(part):
             found[part, "config"] = tuple(
@@ -217,17 +217,17 @@ def candidates(module: nn.Module, seen: Run, flow: Dataflow, ranks: int) -> Iter
                 if not columns or not all([linear in columns for linear in flow.second]):
                     continue
                 attributes = _head_attributes(module, queries, keys, changes_all)
-                row_cut = _cut([(queries, width // queries.count)], dim=1)
+                row_cut = _cut([(queries, width // queries.total)], dim=1)
                 heads = _cut([(queries, 1)]), _cut([(keys, 1)])
                 yield _complete(module, seen, flow, columns, row_cut, attributes, heads)
 
     linears: list[Any] = [m for m in (*flow.readers, *flow.second) if m not in flow.latents]
     if chunk_range(width, ranks, ranks - 1) and all([m.out_features % width == 0 for m in linears]):
-        in_parts = {m: _features([width] * (m.out_features // width), ranks) for m in linears}
+        by_part = {m: _features([width] * (m.out_features // width), ranks) for m in linears}
         mixed = {
             m: _features([m.out_features], ranks, each=m.out_features // width) for m in linears
         }
-        for columns in (in_parts, mixed):
+        for columns in (by_part, mixed):
             yield _complete(module, seen, flow, columns, _features([width], ranks, dim=1), {})
     if counts is not None and counts[0] < ranks:
         raise Unsplittable(f"it has {counts[0]} heads for {ranks} ranks")

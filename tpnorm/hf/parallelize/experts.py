@@ -56,7 +56,8 @@ class _GatheredExperts(torch.autograd.Function):
         parameters, inputs, inner = tensors[:4], tensors[4:] or (x,), _Context()
         ctx.call, ctx.tokens, ctx.inputs = call, len(chosen), len(inputs)
         tokens = comm.all_gather(cast(x, call.dtype), call.group).wait()[: ctx.tokens]
-        out = Experts.forward(inner, tokens, weights, *parameters, chosen, call.spec, call.saves)
+        arguments: Any = tokens, weights, *parameters, chosen, call.spec, call.saves
+        out = Experts.forward(inner, *arguments)
         ctx.save_for_backward(*inputs, *inner.saved_tensors[1:])
         return comm.reduce_scatter(pad_end(out, 0, call.group.size), call.group).wait()
 

@@ -67,7 +67,7 @@ def _norm_formula(module: Any, eps_name: str, shape: tuple[int, ...]) -> NormFor
     def results(y: Tensor) -> list[Tensor]:
         return [y, *torch.autograd.grad(y, [x, *vectors.values()], upstream)]
 
-    def fused(formula: NormFormula, x: Tensor, vectors: dict[str, Tensor]) -> Tensor:
+    def fused(formula: NormFormula, x: Tensor, vectors: dict[str, Any]) -> Tensor:
         return (layer_norm if formula.centered else rms_norm)(
             x,
             **vectors,

@@ -98,10 +98,8 @@ def _update_layer(wrapper: Any, *args: Any, **kwargs: Any) -> None:
 def _delta_weight(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
     """Return the adapter's product as the base weight is split, so that `merge` can add it."""
     delta, base = type(wrapper).get_delta_weight(wrapper, *args, **kwargs), _innermost(wrapper)
-    weight, layout = (
-        parameter_slots(base).get(_target(wrapper)),
-        base._sharding.layouts[_target(wrapper)],
-    )
+    weight: Any = parameter_slots(base).get(_target(wrapper))
+    layout = base._sharding.layouts[_target(wrapper)]
     if isinstance(weight, DTensor) or weight.shape == delta.shape:
         return delta
     return delta[as_slices(group_box(layout, base._sharding.group))]

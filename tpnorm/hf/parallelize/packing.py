@@ -41,7 +41,8 @@ def _arguments(marks: frozenset[str], device: torch.device) -> dict[str, Any]:
 @torch.no_grad()
 def _first_leak(twin: Twin, sublayers: list[nn.Module], marks: frozenset[str]) -> str | None:
     """Change the first document, and name the first sublayer whose second one changes too."""
-    ids, runs = twin.ids(1, sum(_LENGTHS)), []
+    ids = twin.ids(1, sum(_LENGTHS))
+    runs: list[dict[nn.Module, Tensor]] = []
     changed = torch.cat([ids[:, : _LENGTHS[0]] + 1, ids[:, _LENGTHS[0] :]], 1)
 
     def note(module: nn.Module, args: Any, output: Any) -> None:

@@ -246,7 +246,8 @@ def _cut_whole_tensors(module: Any, state: dict[str, Any], prefix: str, *_: Any)
     """Let `load_state_dict` take the unsharded model's tensors, as PEFT gives it an adapter's."""
     sharding = module._sharding
     for name, layout in sharding.layouts.items():
-        given, parameter = state.get(prefix + name), parameter_slots(module).get(name)
+        given: Any = state.get(prefix + name)
+        parameter = parameter_slots(module).get(name)
         is_whole = type(given) in (Tensor, nn.Parameter) and given.shape == layout.shape
         if is_whole and parameter is not None:
             box = as_slices(local_box(parameter, layout, sharding.group))

@@ -221,13 +221,14 @@ class _Planner:
 
 
 def _plan_with(twin: Twin, ranks: int) -> Plan:
-    planner, parameters = _Planner(twin, ranks), dict(twin.model.named_parameters())
-    versions = {name: version_of(parameter) for name, parameter in parameters.items()}
+    def state() -> set[tuple[str, int, int]]:
+        return {(name, id(p), version_of(p)) for name, p in twin.model.named_parameters()}
+
+    planner, before = _Planner(twin, ranks), state()
     planner.find_experts()
     planner.run()
-    for name, parameter in twin.model.named_parameters():
-        if parameter is not parameters.get(name) or version_of(parameter) != versions[name]:
-            raise ValueError(f"its forward changes the parameter {name}")
+    if changed := {name for name, *_ in before ^ state()}:
+        raise ValueError(f"its forward changes the parameter {min(changed)}")
     planner.plan.layers = layers = [layer for layer in planner.layers if layer in planner.ran]
     if not layers:
         raise ValueError("it runs no ModuleList of layers")

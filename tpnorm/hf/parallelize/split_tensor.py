@@ -114,7 +114,9 @@ class SplitTensor(Tensor):
         return call_without_subclass_rules(func, args, kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs, x = kwargs or {}, args[0]
         if func in _ALIASES and (alias := _alias(x, *args[1:])) is not None:
             return alias
@@ -143,7 +145,7 @@ class SplitTensor(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _values(self).__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return f"SplitTensor(shape={tuple(self.shape)}, dtype={self.dtype})"
 
 

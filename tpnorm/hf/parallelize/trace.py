@@ -82,9 +82,14 @@ class Run:
         return [leaf for leaf in leaves_of(values) if isinstance(leaf, Tensor)]
 
 
+_OF_EVERY_MODULE = set(vars(nn.Module()))
+
+
 def _state(module: nn.Module) -> list[Any]:
     """Return what changes if the module keeps a tensor, as for a loss that another one adds."""
-    held = [[*vars(part).values(), *part.buffers(recurse=False)] for part in module.modules()]
+    held: list[Any] = list(module.buffers())
+    for part in module.modules():
+        held += [value for name, value in vars(part).items() if name not in _OF_EVERY_MODULE]
     tensors = [leaf for leaf in leaves_of(held) if isinstance(leaf, Tensor)]
     return [(id(tensor), version_of(tensor), tensor) for tensor in tensors]
 
@@ -142,10 +147,10 @@ def run(
 class Dataflow(NamedTuple):
     """The roles of a sublayer's linears, and the other parameters of its inner part."""
 
-    readers: list[nn.Module]  # they read the sublayer's input
-    latents: list[nn.Module]  # readers whose output another linear reads, as in latent attention
-    second: list[nn.Module]  # those other linears
-    row: nn.Module
+    readers: list[Any]  # they read the sublayer's input
+    latents: list[Any]  # readers whose output another linear reads, as in latent attention
+    second: list[Any]  # those other linears
+    row: Any
     inner: set[Tensor]
     ends: dict[Any, nn.Module]  # each of these linears, by the node of its output
 
@@ -187,7 +192,7 @@ def dataflow(module: nn.Module, seen: Run, linears: Sequence[Any], row: Any) -> 
         raise Unsplittable("it has a chain of more than three linears")
     inner = inner.union(*[before[linear][1] for linear in second]) - seen.from_mappings
     own = set(module.parameters()) - {p for linear in linears for p in linear.parameters()}
-    if seen.x in inner or not inner - set(module.parameters()) == inner - own:
+    if seen.x in inner or inner & (set(module.parameters()) - own):
         raise Unsplittable("its input or a linear's weight is also used between its linears")
     if inner - own:
         raise TakesOtherInput("a trained tensor from elsewhere is used between its linears")

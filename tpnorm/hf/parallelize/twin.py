@@ -22,13 +22,13 @@ _LARGEST_DENSE = 2**16
 _TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 3e-2, torch.float16: 3e-2}
 
 
-def differs(actual: Any, expected: Any, tolerance: float | None = None) -> bool:
+def differs(actual: Any, expected: Any) -> bool:
     """Whether two tensors differ by more than rounding, or are not finite."""
     if actual.shape != expected.shape:
         return True
     if not expected.is_floating_point():
         return not torch.equal(actual, expected)
-    tolerance = tolerance or _TOLERANCE.get(expected.dtype, _TOLERANCE[torch.float32])
+    tolerance = _TOLERANCE.get(expected.dtype, _TOLERANCE[torch.float32])
     actual, expected = actual.detach().double(), expected.detach().double()
     return not bool((actual - expected).norm() <= tolerance * expected.norm())
 
