@@ -96,6 +96,14 @@ def tiny_batch(device: Any, rows: int = 3, length: int = 7) -> dict[str, Tensor]
     return {name: tensor.to(device) for name, tensor in batch.items()}
 
 
+def generated_logits(model: Any) -> Tensor:
+    """Return the logits of three greedy steps with a KV cache, from prompts padded on the left."""
+    prompts = {n: x.flip(1) for n, x in tiny_batch(model.device).items() if n != "labels"}
+    options = {"max_new_tokens": 3, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+    output = model.generate(**prompts, **options, return_dict_in_generate=True, output_logits=True)
+    return torch.stack(output.logits)
+
+
 class Results(dict[str, Tensor]):
     """The loss, logits and whole gradients of one forward and backward."""
 
