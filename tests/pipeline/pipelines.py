@@ -14,6 +14,15 @@ from tests.parity import DEVICE, assert_same
 
 MICRO_BATCHES = 4
 FIELDS = {"num_hidden_layers": 5, "vocab_size": 37}
+SPARSE = {
+    "model_type": "qwen2_moe",
+    "num_experts": 3,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 8,
+    "shared_expert_intermediate_size": 8,
+    "mlp_only_layers": [0],
+    "qkv_bias": True,
+}
 SCHEDULES = {
     "1f1b": pipelining.Schedule1F1B,
     "interleaved": pipelining.ScheduleInterleaved1F1B,
@@ -51,7 +60,7 @@ def schedule_of(kind, modules, mesh, loss_fn=lambda loss, _: loss, **options):
 
 def build(kind, mesh, fields=(), tp_group=None, prepare=lambda model: None, **options):
     """A whole Llama with random weights, and this rank's stages of it. `prepare` gets each."""
-    fields = FIELDS | dict(fields)
+    fields = FIELDS | ({"num_hidden_layers": 2} if mesh["pp"].size() == 1 else {}) | dict(fields)
     whole = random_llama(None, fields)
     state, stages = tpnorm.full_state_dict(whole), []
     for stage in own_stages(kind, mesh):

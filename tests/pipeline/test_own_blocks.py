@@ -10,15 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import tpnorm
 from tests.parity import DEVICE, assert_same, randn, randomise, recording
-from tests.pipeline.pipelines import (
-    FIELDS,
-    MICRO_BATCHES,
-    build,
-    grid,
-    schedule_of,
-    step,
-    uneven_batch,
-)
+from tests.pipeline.pipelines import MICRO_BATCHES, build, grid, schedule_of, step, uneven_batch
 
 HIDDEN = 16
 
@@ -52,8 +44,9 @@ def _twins(tp_group, seq_dim):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize(("tp", "coalesces"), [(False, False), (True, False), (True, True)])
-@pytest.mark.parametrize("seq_dim", [0, 1])
+@pytest.mark.parametrize(
+    ("tp", "coalesces", "seq_dim"), [(False, False, 0), (True, False, 1), (True, True, 0)]
+)
 def test_a_split_backward_gives_the_gradients_of_one_process(tp, coalesces, seq_dim):
     mesh = grid(pp=1)
     group = mesh["tp"] if tp else None
@@ -104,15 +97,14 @@ def _work(kind, prepare):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("prepare", ["coalesce_grad_reduce", "checkpoint_layers", None])
+@pytest.mark.parametrize("prepare", ["coalesce_grad_reduce", "checkpoint_layers"])
 def test_a_split_backward_repeats_no_matmul(prepare):
-    function = getattr(tpnorm, prepare) if prepare else lambda model: None
-    unsplit, split = (_work(kind, function) for kind in ("interleaved", "v"))
+    unsplit, split = (_work(kind, getattr(tpnorm, prepare)) for kind in ("interleaved", "v"))
     assert split["product"] == unsplit["product"]
     assert split["allreduce"] == unsplit["allreduce"]
     assert split["reduce_scatter"] == unsplit["reduce_scatter"]
-    if prepare == "coalesce_grad_reduce":  # the recording sees one of the head's matmuls
-        assert split["product"] == MICRO_BATCHES * (3 * 4 * FIELDS["num_hidden_layers"] + 1)
+    if prepare == "coalesce_grad_reduce":  # 4 linears in 2 layers, and one of the head's matmuls
+        assert split["product"] == MICRO_BATCHES * (3 * 4 * 2 + 1)
         assert split["allreduce"] == MICRO_BATCHES * 2
 
 

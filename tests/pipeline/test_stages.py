@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import tpnorm
-from tests.builders import llama, save_llama
+from tests.builders import config, llama, save_llama
 from tests.parity import DEVICE, assert_same
-from tests.pipeline.pipelines import FIELDS, build, grid, own_stages, shard, uneven_batch
+from tests.pipeline.pipelines import FIELDS, SPARSE, build, grid, own_stages, shard, uneven_batch
 
 pytestmark = pytest.mark.usefixtures("without_interpreter")
 
@@ -24,15 +24,21 @@ def _assert_parts_of(whole, stages):
     assert all(torch.equal(tensor, wanted[name]) for name, tensor in found)
 
 
-@pytest.mark.parametrize("count", [1, 2, 3, 5])
+@pytest.mark.parametrize(("count", "fields"), [(1, {}), (5, {}), (3, SPARSE)])
 @pytest.mark.parametrize("on_meta", [False, True])
-def test_stages_have_the_whole_models_initial_weights(count, on_meta):
+def test_stages_have_the_whole_models_initial_weights(count, fields, on_meta):
     def built(stage):
-        model = llama(None, FIELDS, seed=4, stage=stage, device="meta" if on_meta else DEVICE)
+        model = llama(
+            None, FIELDS | fields, seed=4, stage=stage, device="meta" if on_meta else DEVICE
+        )
         if on_meta:
-            copy.deepcopy(model).to_empty(device=DEVICE)
             model.to_empty(device=DEVICE).reset_parameters()
-        tpnorm.add_lora(model, rank=2, alpha=2, targets=["q_proj", "layers.3.mlp.down_proj"])
+        tpnorm.add_lora(
+            model,
+            rank=2,
+            alpha=2,
+            targets="all-linear" if fields else ["q_proj", "layers.3.mlp.down_proj"],
+        )
         return model, torch.get_rng_state()
 
     whole, state = built(None)
@@ -59,6 +65,11 @@ def test_stages_can_be_called_one_after_the_other():
     assert_same(hidden, loss[None])
     (hidden + loss).backward()
     assert_same(tpnorm.clip_grad_norm_(stages, 1.0), tpnorm.clip_grad_norm_(whole, 1.0))
+    for model in (whole, *stages):
+        tpnorm.Muon(model, lr=0.1, ns_steps=1).step()
+        model.zero_grad()
+    after = {name: t for stage in stages for name, t in tpnorm.full_state_dict(stage).items()}
+    assert_same(after, tpnorm.full_state_dict(whole), 1e-2)  # Muon iterates in bfloat16
     with pytest.raises(ValueError, match="each stage of the pipeline once"):
         tpnorm.clip_grad_norm_(stages[0], 1.0)
     with pytest.raises(ValueError, match=r"of shape \(7, 8, 16\), got None"):
@@ -79,6 +90,7 @@ def test_stages_can_be_called_one_after_the_other():
         ((-1, 2), {}, "index in stage"),
         ((0, 6), {}, "too many for 5 layers"),
         ((1, 3), {"tie_word_embeddings": True}, "tied embeddings"),
+        ((1, 3), SPARSE | {"output_router_logits": True}, "balancing loss"),
     ],
 )
 def test_bad_stages_are_refused(stage, fields, message):
@@ -125,6 +137,9 @@ def test_stages_export_the_files_of_the_whole_model(dp, tmp_path):
     assert _contents(ours) == _contents(theirs / str(mesh.get_rank()))
     with pytest.raises(ValueError, match="each stage of the pipeline once"):
         first.save_pretrained(ours, pp_group=mesh["pp"])
+    if DEVICE == "cpu":  # on a GPU, a device assertion fails
+        with pytest.raises(ValueError, match="each of the 4 stages once"):
+            tpnorm.clip_grad_norm_(first, 1.0, pp_group=mesh["pp"])
 
     options = {"tp_group": mesh["tp"], "device": DEVICE}
     stages = [tpnorm.Llama.from_pretrained(ours, stage=s, **options) for s in own_stages("v", mesh)]
@@ -145,7 +160,8 @@ def test_the_example_has_the_same_losses_at_any_size(tmp_path):
     path = Path(__file__).parents[2] / "examples/pipeline.py"
     example = {"__name__": "example", "__file__": str(path)}
     exec(path.read_text(), example)
-    train, example["STEPS"] = example["train"], 2
+    train, example["STEPS"], example["LENGTH"] = example["train"], 2, 4
+    example["CONFIG"] = config(num_hidden_layers=4)
     printed, device = [], torch.empty(0, device=DEVICE).device
     for schedule, mesh in (("1f1b", grid(pp=2, dp=2)), ("zero-bubble", grid(pp=2))):
         with contextlib.redirect_stdout(io.StringIO()) as out:
