@@ -80,7 +80,7 @@ class Case:
 
 @dataclass(frozen=True)
 class Curves:
-    """Training runs that are compared by their losses, and not timed.
+    """Training runs that are compared by their losses, and not timed in turns.
 
     Attributes:
         stacks: for each name, the function that trains. It returns a record with `losses`.

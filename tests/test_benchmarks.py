@@ -88,6 +88,7 @@ def test_an_op_with_a_wrong_gradient_is_refused():
         ("muon", "*"),
         ("muon_quality", "*"),
         ("post_training", "*"),
+        ("saves", "*"),
         ("trainer", "*"),
         ("wire", "360*"),
         pytest.param("attention", "*", marks=needs_triton),

@@ -17,7 +17,8 @@ def _train(optimizer: str, steps: int, lr: float, tiny: bool) -> Record:
     sizes = "--batch-size 2 --seq-len 16" if tiny else "--batch-size 32 --seq-len 256"
     flags = (
         f"--optimizer {optimizer} --lr {lr} --steps {steps} --decay-steps {steps} {sizes} "
-        f"--warmup-steps {steps // 10} --weight-decay 0.1 --dtype bfloat16 --eval-fraction 0.03"
+        f"--warmup-steps {steps // 10} --weight-decay 0.1 --dtype bfloat16 --eval-fraction 0.03 "
+        "--tokenizer bytes"
     ).split()
     trainer = new_trainer([*flags, "--model", small_model(tiny).name, *standard_library()])
     losses = [trainer.step()["loss"] for _ in range(steps)]
