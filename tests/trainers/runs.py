@@ -18,6 +18,7 @@ FAMILIES = {
     "gemma2": {"head_dim": 8, "final_logit_softcapping": 2.0},
     "mixtral": {"num_local_experts": 4, "router_aux_loss_coef": 0.1},
 }
+_TEMPLATE = "{% for message in messages %}{{ message.content[:9] }}</s>{% endfor %}"
 # What depends on the clock, or on the rounding of a count of parameters.
 _UNCOMPARED = ("runtime", "per_second", "time", "total_flos")
 
@@ -27,7 +28,8 @@ def save_model(folder, family="llama"):
     if dist.get_rank() == 0:
         ids = {"bos_token_id": 256, "eos_token_id": 257, "pad_token_id": 258}
         builders.peer(family, **builders.SIZES, **ids, **FAMILIES[family]).save_pretrained(folder)
-        builders.byte_tokenizer(["<pad>"], pad_token="<pad>").save_pretrained(folder)
+        tokenizer = builders.byte_tokenizer(["<pad>"], pad_token="<pad>", chat_template=_TEMPLATE)
+        tokenizer.save_pretrained(folder)
     dist.barrier()
     return str(folder)
 

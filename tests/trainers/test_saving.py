@@ -40,15 +40,19 @@ def test_a_model_is_saved_as_the_plain_one(family, kind, tmp_path):
 @pytest.mark.parametrize("peft_comes_first", [True, False])
 def test_an_adapter_is_saved_as_the_plain_one(kind, peft_comes_first, tmp_path):
     def adapted(model):
-        model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules="all-linear"))
+        config = peft.LoraConfig(r=2, target_modules="all-linear", bias="all")
+        model = peft.get_peft_model(model, config)
         torch.manual_seed(0)
-        for parameter in filter(lambda p: p.requires_grad, model.parameters()):
-            tpnorm.to_local(parameter.detach()).copy_(torch.randn(parameter.shape))
+        for name, parameter in model.named_parameters():
+            if "lora" in name:
+                tpnorm.to_local(parameter.detach()).copy_(torch.randn(parameter.shape))
         return model
 
-    model, group = builders.peer(**builders.SIZES), tp_group(kind)
+    model, group = builders.peer(**builders.SIZES, attention_bias=True), tp_group(kind)
     if dist.get_rank() == 0:
-        adapted(copy.deepcopy(model)).save_pretrained(tmp_path / "plain", True, None, True)
+        adapted(copy.deepcopy(model)).save_pretrained(
+            tmp_path / "plain", save_embedding_layers=True
+        )
     if peft_comes_first:
         model = tpnorm.parallelize(adapted(model), group)
     else:

@@ -212,5 +212,7 @@ def test_what_would_be_wrong_is_refused(tmp_path):
             build(build={"optimizers": of_the_plain_model}).train()
         with pytest.raises(ValueError, match="parallelized over 2 ranks"):
             build(tp_size=1)
+        with pytest.raises(FileNotFoundError, match="no folder with a saved model"):
+            build().train(str(tmp_path / "checkpoint-9"))
     with pytest.raises(TypeError, match="must be Trainer or a subclass"):
         tpnorm.parallel_trainer(model)

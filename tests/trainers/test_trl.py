@@ -1,5 +1,10 @@
 """TRL's trainers on a parallelized model log and save what they do in one process."""
 
+import runpy
+import sys
+from pathlib import Path
+from unittest import mock
+
 import pytest
 import torch.distributed as dist
 
@@ -149,3 +154,17 @@ def test_what_trl_would_get_wrong_is_refused(tmp_path):
             trl.SFTTrainer(model, config, train_dataset=_table("text"), peft_config=_lora())
     with pytest.raises(TypeError, match=r"but not trl\..*RewardTrainer"):
         tpnorm.parallel_trainer(trl.RewardTrainer, tp_size=2)
+
+
+@pytest.mark.ranks(2)
+def test_the_example_saves_what_it_has_trained(tmp_path):
+    example, source = (
+        Path(__file__).parents[2] / "examples/sft.py",
+        runs.save_model(tmp_path / "in"),
+    )
+    with runs.launched(), mock.patch.object(sys, "argv", ["", source, str(tmp_path / "out")]):
+        trainer = runpy.run_path(str(example))["trainer"]
+    first, *_, last, _ = trainer.state.log_history
+    assert last["loss"] < first["loss"]
+    saved = builders.load_peer(tmp_path / "out").to(DEVICE)
+    assert_same(tpnorm.full_state_dict(trainer.model), saved.state_dict(), 0)

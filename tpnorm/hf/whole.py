@@ -1,5 +1,6 @@
 """Saves and loads a parallelized transformers model as the plain one, and PEFT's adapters on it."""
 
+import functools
 import sys
 import types
 from collections.abc import Iterable, Mapping
@@ -73,12 +74,12 @@ def _saved_entries(model: Any) -> list[Entry]:
     found = list(entries(model))
     if not is_peft_model(model):
         return found
-    # PEFT writes the embeddings beside an adapter if they have adapters or were resized.
+    # Beside an adapter, PEFT may write the model's biases, and embeddings that were resized.
     base: Any = parallelized_part(model)
     vocabulary = filter(None, (base.get_input_embeddings(), base.get_output_embeddings()))
     wanted = {tensor for module in vocabulary for tensor in module.parameters()}
-    adapters = set(model.peft_config)
-    return [e for e in found if e.tensor in wanted or not adapters.isdisjoint(e.name.split("."))]
+    marks = {*model.peft_config, "bias"}
+    return [e for e in found if e.tensor in wanted or not marks.isdisjoint(e.name.split("."))]
 
 
 def gather_to_host(found: Iterable[Entry], *, keep: bool) -> dict[str, Tensor]:
@@ -141,8 +142,11 @@ def load_saved(model: Any, folder: Path) -> None:
     # `from_pretrained` converts them.
     part = parallelized_part(model)
     kind = next(kind for kind in type(part).__mro__ if not kind.__name__.startswith("FSDP"))
+    widest = functools.reduce(torch.promote_types, {p.dtype for p in part.parameters()})
     with Peers.of(model).agreeing(), torch.random.fork_rng([]):
-        plain, report = kind.from_pretrained(folder, dtype=part.dtype, output_loading_info=True)
+        if not folder.is_dir():  # or transformers would look on the hub
+            raise FileNotFoundError(f"{folder} is no folder with a saved model")
+        plain, report = kind.from_pretrained(folder, dtype=widest, output_loading_info=True)
         if missing := sorted(report["missing_keys"]):
             raise ValueError(f"{folder} holds another model: it lacks {missing}")
     load_full_state_dict(part, plain.state_dict())

@@ -18,7 +18,7 @@ class ReplicaAccelerator(Accelerator):
     """Counts, feeds and gathers replicas. `is_main_process` still names one rank of the world."""
 
     replicas: Replicas
-    trained: nn.Module
+    trained: tuple[nn.Module, ...] = ()  # the models that DDP would have wrapped
 
     @property
     def num_processes(self) -> int:
@@ -41,26 +41,28 @@ class ReplicaAccelerator(Accelerator):
     ) -> nn.Module:
         """Return the model under autocast, as usual, but never inside DDP."""
         prepared: nn.Module = super().prepare_model(model, device_placement, evaluation_mode=True)
-        if not evaluation_mode:
-            self.trained = model
+        if not evaluation_mode and model not in self.trained:
+            self.trained += (model,)
             self.replicas.copy_first_replica(model)
         return prepared
 
     def backward(self, loss: Tensor, **options: Any) -> None:
         """Run backward. After a step's last micro-batch, average the replicas' gradients."""
         super().backward(loss, **options)
-        if self.sync_gradients:
-            self.replicas.average_gradients(self.trained)
+        for model in self.trained if self.sync_gradients else ():
+            self.replicas.average_gradients(model)
             if self.scaler is not None:
                 # This spreads one shard's overflow to all, so that all ranks skip the step.
-                clip_grad_norm_(self.trained, float("inf"))
+                clip_grad_norm_(model, float("inf"))
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Tensor:
         """Clip all gradients of the model by the norm of the unsharded one, and return that."""
-        if norm_type != 2 or set(parameters) != set(self.trained.parameters()):
+        parameters = set(parameters)
+        model = next((m for m in self.trained if set(m.parameters()) == parameters), None)
+        if norm_type != 2 or model is None:
             raise ValueError("a parallelized model is clipped as a whole, and by its 2-norm")
         self.unscale_gradients()
-        return clip_grad_norm_(self.trained, max_norm)
+        return clip_grad_norm_(model, max_norm)
 
     def gather(self, tensor: Any) -> Any:
         """Join every replica's tensors along their first dimension."""

@@ -18,6 +18,7 @@ from tpnorm.hf.trainers import optimizer_state
 from tpnorm.hf.trainers.accelerator import ReplicaAccelerator
 from tpnorm.hf.trainers.replicas import Replicas, make_tp_group
 from tpnorm.hf.trainers.trl_head import split_fused_head
+from tpnorm.parallel.group import Group
 from tpnorm.parallel.state import entries
 
 _USE_FSDP2 = "call fully_shard on the parallelized model, with mesh['dp']"
@@ -38,16 +39,16 @@ class Construction:
     """The first base of a trainer, whose `__init__` runs around all the others."""
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        self.during_construction = ExitStack()
-        with self.during_construction:
+        with ExitStack() as self.during_construction:
             super().__init__(*args, **kwargs)
+        self.during_construction = None
 
 
 class ParallelTrainer(Trainer):
     """The last base before `Trainer`. All ranks must call each of its methods."""
 
     requested_tp_size: int | None
-    during_construction: ExitStack
+    during_construction: ExitStack | None  # undoes what only the constructors need
     replicas: Replicas
     _ref_model: Any = None
 
@@ -70,6 +71,7 @@ class ParallelTrainer(Trainer):
             self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
         )
         self.model = None if model is None else self._adopt(model)
+        self.ref_model = self._ref_model  # if a subclass has set it before the ranks were known
 
     def _check_arguments(self) -> None:
         for name, advice in _REFUSED.items():
@@ -87,8 +89,9 @@ class ParallelTrainer(Trainer):
                 "start the script with torchrun, and without a GPU set use_cpu=True"
             )
 
-    def _tp_group(self) -> Any:
-        size, own = self.requested_tp_size, self.model and whole.group_of(self.model)
+    def _tp_group(self) -> Group:
+        size = self.requested_tp_size
+        own = None if self.model is None else whole.group_of(self.model)
         if own is None:
             if size is None:
                 raise ValueError("pass tp_size to parallel_trainer, or parallelize the model first")
@@ -103,7 +106,7 @@ class ParallelTrainer(Trainer):
             tp = self.replicas.tp
             parallelize(model, tp.process_group if tp.mesh is None else tp.mesh)
         split_fused_head(model)
-        if getattr(self.args, "precompute_ref_log_probs", False):
+        if self.during_construction and getattr(self.args, "precompute_ref_log_probs", False):
             # DPO names its cache after a hash of the first rank's state dict.
             keep = self.replicas.world.first
             model.state_dict = lambda: whole.gather_to_host(entries(model), keep=keep)
@@ -120,7 +123,8 @@ class ParallelTrainer(Trainer):
 
     @ref_model.setter
     def ref_model(self, model: Any) -> None:
-        self._ref_model = None if model is None else self._adopt(model)
+        can_adopt = model is not None and hasattr(self, "replicas")
+        self._ref_model = self._adopt(model) if can_adopt else model
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         """Return the optimizer. One that the user has built must hold the model's parameters."""
