@@ -1,7 +1,7 @@
 """One rank of a larger group on torch's fake process group, which has no wire time.
 
-Its all-gather copies the local shard into every slot. Its reduce-scatter, in some versions,
-leaves the output unwritten; the zeros or NaNs that then fill the model make matmuls
+Its all-gather copies the local shard into every slot. Its reduce-scatter and all-to-all, in some
+versions, leave the output unwritten; the zeros or NaNs that then fill the model make matmuls
 faster, and by a different amount for each stack. There, this module adds one copy.
 """
 
@@ -42,6 +42,25 @@ def _make_reduce_scatter_write() -> None:
     torch.library.impl("_c10d_functional::reduce_scatter_tensor", DEVICE, functional)
 
 
+def _all_to_all_writes(size: int) -> bool:
+    output = torch.zeros(size, device=DEVICE)
+    dist.all_to_all_single(output, torch.ones(size, device=DEVICE))
+    return bool(output.all())
+
+
+def _make_all_to_all_write() -> None:
+    """Fill the output with rank 0's own input, repeated as often as it takes."""
+    original = dist.ProcessGroup.alltoall_base
+
+    def method(group: Any, output: Tensor, source: Tensor, *args: Any, **kwargs: Any) -> Any:
+        values = source.detach().flatten()
+        for part in output.detach().view(-1).split(len(values)) if len(values) else ():
+            part.copy_(values[: len(part)])
+        return original(group, output, source, *args, **kwargs)
+
+    setattr(dist.ProcessGroup, original.__name__, method)
+
+
 @functools.cache
 def fake_mesh(size: int) -> DeviceMesh:
     """Make this process rank 0 of `size`. There can be one such group in a process."""
@@ -50,4 +69,6 @@ def fake_mesh(size: int) -> DeviceMesh:
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
     if not _reduce_scatter_writes(size):
         _make_reduce_scatter_write()
+    if not _all_to_all_writes(size):
+        _make_all_to_all_write()
     return init_device_mesh(DEVICE, (size,))
