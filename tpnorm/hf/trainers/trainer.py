@@ -1,6 +1,7 @@
 """What `parallel_trainer` adds to any trainer."""
 
 import os
+from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
@@ -42,6 +44,19 @@ class Construction:
         with ExitStack() as self.during_construction:
             super().__init__(*args, **kwargs)
         self.during_construction = None
+
+
+class _WholeStream(IterableDataset[Any]):
+    """Hides a stream's shards. accelerate would deal them out, and replicas would end apart."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.stream)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.stream.set_epoch(epoch)
 
 
 class ParallelTrainer(Trainer):
@@ -81,6 +96,15 @@ class ParallelTrainer(Trainer):
             raise ValueError(
                 "train_sampling_strategy='batch_rebalance' would give the ranks of one replica "
                 "different batches: use 'group_by_length'"
+            )
+        if not self.args.dataloader_in_order:
+            raise ValueError(
+                "dataloader_in_order=False would give the ranks of one replica different batches"
+            )
+        if self.args.optim in ("lomo", "adalomo"):
+            raise ValueError(
+                "LOMO updates during backward, before the ranks have summed their gradients: "
+                "use an optimizer such as AdamW"
             )
         ranks = dist.get_world_size() if dist.is_initialized() else int(os.getenv("WORLD_SIZE", 1))
         if self.args.world_size != ranks:
@@ -136,7 +160,26 @@ class ParallelTrainer(Trainer):
             )
         return optimizer
 
-    # ---- Counts ----
+    # ---- Batches and counts ----
+
+    def _get_dataloader(
+        self,
+        dataset: Any,
+        description: str,
+        batch_size: int,
+        sampler_fn: Any = None,
+        is_training: bool = False,
+        dataloader_key: str | None = None,
+    ) -> DataLoader[Any]:
+        """Return a loader in which the replicas share a stream's rows in one process's order."""
+        if isinstance(dataset, IterableDataset) and self.replicas.dp.size > 1:
+            if not is_training:  # only a known length tells which rows fill up the last batches
+                dataset, sampler_fn = list(dataset), None
+            elif hasattr(dataset, "n_shards"):
+                dataset = _WholeStream(dataset)
+        return super()._get_dataloader(
+            dataset, description, batch_size, sampler_fn, is_training, dataloader_key
+        )
 
     def get_tp_size(self) -> int:
         """Return 1. Callers divide the accelerator's processes by it, and those are replicas."""
@@ -191,8 +234,9 @@ class ParallelTrainer(Trainer):
             self.lr_scheduler.load_state_dict(schedule)
 
 
-# If `Trainer` lost one of these methods, it would save or load shards without calling ours.
+# If `Trainer` lost one of these methods, it would go wrong without calling ours.
 _OVERRIDDEN = (
+    "_get_dataloader",
     "_save_optimizer_and_scheduler",
     "_load_from_checkpoint",
     "_load_best_model",
