@@ -1,5 +1,7 @@
 """One suite for every machine. Without a GPU, the Triton kernels run under the interpreter."""
 
+import collections
+import contextlib
 import gc
 import importlib.util
 import os
@@ -11,29 +13,45 @@ from tests.ranks import Pools
 
 if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+    importlib.import_module("tests.interpreter").speed_up()
+if not torch.cuda.is_available():
+    # Inductor would try each vector instruction set, in a process of its own that imports torch.
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+    # gloo's thread that polls the sockets spins on a lock whose holder it has just preempted. Under
+    # this policy, which all later threads and processes inherit, one that wakes preempts no other.
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 gc.set_threshold(100_000)  # torch has so many objects that collecting often takes much of the time
 
 LARGEST_QUICK_WORLD = 2
+# On a GPU, the files that need a world of one size are dealt to at most this many lanes. Each lane
+# has a world of its own, and runs beside the others.
+LANES = {2: 100, 4: 3} if torch.cuda.is_available() else {}
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist then hands the tests out in the order below
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Keep the tests of one world size together, so that they share its processes.
 
-    Larger worlds are `slow` without saying so.
+    They come first, so that single tests fill the end of the run. Larger worlds are `slow` without
+    saying so.
     """
+    files = collections.defaultdict(dict)
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         if size := _world_size(item):
-            lane = item.get_closest_marker("ranks").kwargs.get("lane", "")
-            name = f"ranks{size}{lane if torch.cuda.is_available() else ''}"
-            item.add_marker(pytest.mark.xdist_group(name))
+            lane = files[size].setdefault(item.path, len(files[size])) % LANES.get(size, 1)
+            item.add_marker(pytest.mark.xdist_group(f"ranks{size}-{lane}"))
             if size > LARGEST_QUICK_WORLD:
                 item.add_marker(pytest.mark.slow)
-    items.sort(key=lambda item: _world_size(item) or 99)
+    items.sort(key=lambda item: -(_world_size(item) or 0))
 
 
 def _world_size(item):
@@ -51,7 +69,6 @@ def pytest_pyfunc_call(pyfuncitem):
     """Run a test marked `ranks` on every rank of a world: of the mark's size, or of `world`.
 
     Without a GPU the ranks take the PyTorch path, which is faster, unless the mark has `interpret`.
-    With one, tests that have a `lane` get a world of their own, to run beside the others.
     """
     size = _world_size(pyfuncitem)
     if size is None:

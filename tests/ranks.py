@@ -5,6 +5,7 @@ They use gloo without a GPU, and NCCL with one. Ranks that share a GPU prove cor
 
 import collections
 import faulthandler
+import functools
 import importlib
 import multiprocessing
 import os
@@ -21,13 +22,37 @@ import torch
 TIMEOUT = 240
 MOST_SHARERS = 4  # Ranks on one GPU take turns. Larger worlds would crawl, and stay on the CPU.
 
-# Forked ranks skip seconds of imports. But an import may start CUDA's driver, which does not
-# survive a fork. conftest comes first: Triton reads its interpreter setting once, at import.
-# PEFT brings transformers and the hub's client, which then ignore a test's HF_ variables.
-context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-context.set_forkserver_preload(
-    ["tests.conftest", "tests.train.jobs", "torch._dynamo", "torch.distributed.tensor._ops", "peft"]
+# conftest comes first: Triton reads its interpreter setting once, at import. PEFT brings
+# transformers and the hub's client, which then ignore a test's HF_ variables.
+multiprocessing.set_forkserver_preload(
+    ["tests.conftest", "tests.train.jobs", "torch._inductor.compile_fx", "peft"]
 )
+
+
+def new_process(target, *arguments, **options):
+    """It is forked, where that works, from a server that has done the seconds of imports."""
+    hides_the_gpu = torch.cuda.is_available() and os.environ.get("CUDA_VISIBLE_DEVICES") == ""
+    method = "forkserver" if not hides_the_gpu and _forks_work() else "spawn"
+    return multiprocessing.get_context(method).Process(target=target, args=arguments, **options)
+
+
+@functools.cache
+def _forks_work():
+    """CUDA's driver does not survive a fork, and one of the server's imports may start it."""
+    if not torch.cuda.is_available():
+        return True
+    trial = multiprocessing.get_context("forkserver").Process(target=_use_the_gpu)
+    with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):  # asks without the driver
+        trial.start()
+    trial.join(60)
+    trial.kill()
+    if trial.exitcode != 0:
+        warnings.warn("a forked process cannot use the GPU, so ranks start slowly", stacklevel=1)
+    return trial.exitcode == 0
+
+
+def _use_the_gpu():
+    torch.ones(1, device="cuda").item()
 
 
 _reservations = collections.deque()
@@ -91,10 +116,10 @@ class Pools:
         # From the start: a spawned rank looks for a GPU as soon as it imports this module.
         hidden = {"CUDA_VISIBLE_DEVICES": ""} if on_cpu else {}
         for rank in range(size):
-            ours, theirs = context.Pipe()
+            ours, theirs = multiprocessing.Pipe()
             with mock.patch.dict(os.environ, hidden):
                 arguments = (rank, size, port, theirs, {**os.environ})
-                process = context.Process(target=_serve, args=arguments, daemon=True)
+                process = new_process(_serve, *arguments, daemon=True)
                 process.start()
             theirs.close()
             self.processes.append(process)

@@ -22,7 +22,7 @@ from benchmarks.memory import Footprint
 from benchmarks.timing import DEVICE, capture
 from tests.ops.accuracy import GPU, needs_triton
 from tests.ops.fresh import run_python
-from tests.ranks import context
+from tests.ranks import new_process
 
 ROOT = Path(__file__).parents[1]
 MIB = 2**20
@@ -40,7 +40,7 @@ def _run_main(argv, log, interpret):
 def run_tiny(name, out, *flags, interpret=False, status=0):
     """What the benchmark printed, and its cases. A forked process skips seconds of imports."""
     argv, log = [name, "--tiny", "--out", str(out), *flags], out / "printed.txt"
-    process = context.Process(target=_run_main, args=(argv, log, interpret))
+    process = new_process(_run_main, argv, log, interpret)
     process.start()
     process.join()
     printed, cases = log.read_text(), json.loads((out / f"{name}.json").read_text())["cases"]

@@ -819,7 +819,7 @@ def test_devices_served_and_backend_for():
     dist.destroy_process_group(group)
 
 
-@pytest.mark.ranks(2, lane="overlap")
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_symmetric_memory_operators(device):
     """They have no CPU kernels, so without a GPU this shows their arguments and shapes."""
@@ -841,7 +841,7 @@ def test_symmetric_memory_operators(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.ranks(2, lane="overlap")
+@pytest.mark.ranks(2)
 def test_reserve_symmetric_workspace():
     """A graph keeps its results after a larger collective has had the buffer replaced."""
     operators, name = internals.symmetric_memory_operators(), dist.new_group().group_name

@@ -78,7 +78,7 @@ def test_any_group(world, kind, options):
 
 
 @pytest.mark.gpu
-@pytest.mark.ranks(2, lane="streams")
+@pytest.mark.ranks(2)
 def test_overlap():
     model = checkpointed(tp_group("mesh"), overlap=True)
     assert_same(tiled_step(model, batch(2)), step(llama(None), batch(2)))
@@ -190,20 +190,22 @@ def test_ddp():
 
 
 @pytest.mark.slow
-@pytest.mark.ranks(2, lane="compile")
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize(
     ("compiled", "dropout"), [("the model", 0.0), ("each layer", 0.0), ("each layer", 0.1)]
 )
 def test_compiled(compiled, dropout):
     torch.compiler.reset()
     found = []
-    for checkpoints in (False, True):  # compiled code draws other masks than eager code
+    for checkpoints in (False, True):
         model = llama(tp_group("group"), config={"residual_dropout": dropout})
-        for layer in model.layers if compiled == "each layer" else ():
+        # The reference is eager, unless it has masks, which compiled code draws in another way.
+        how = compiled if checkpoints or dropout else "eager"
+        for layer in model.layers if how == "each layer" else ():
             layer.forward = tpnorm.compile_forward(layer, backend="aot_eager")
         if checkpoints:
             tpnorm.checkpoint_layers(model, offload=compiled == "each layer")
-        if compiled == "the model":
+        if how == "the model":
             model = torch.compile(model, fullgraph=True, backend="aot_eager")
         found.append(tiled_step(model, batch(2)))
     assert_same(*found)

@@ -16,7 +16,7 @@ from tpnorm.compat.megatron import Norm
 
 pytestmark = [
     pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="needs Megatron-Core"),
-    pytest.mark.ranks(2, lane="megatron"),
+    pytest.mark.ranks(2),
 ]
 
 SEQ, BATCH, HIDDEN, HEADS, EPS = 8, 2, 64, 4, 1e-3

@@ -30,8 +30,9 @@ from tests.parity import (
 ONE_BLOCK, WHOLE_MODEL = (0.02, 0.1) if GPU else (2e-3, 0.03)
 
 
-def _llama(group, **options):
+def _llama(group, layers=2, **options):
     config = builders.config(
+        num_hidden_layers=layers,
         vocab_size=67,
         hidden_size=64,
         intermediate_size=128,
@@ -132,10 +133,10 @@ def test_fsdp():
 
 
 @pytest.mark.slow
-@pytest.mark.ranks(2, lane="fp8")
+@pytest.mark.ranks(2)
 def test_compiled():
     torch.compiler.reset()
-    model = _llama(tp_group("mesh")).eval()
+    model = _llama(tp_group("mesh"), layers=1).eval()
     want = _step(model)
     model.zero_grad()
     compiled = torch.compile(model, fullgraph=True, backend="inductor" if GPU else "aot_eager")

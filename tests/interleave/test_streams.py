@@ -24,7 +24,7 @@ from tpnorm.interleave.deferred import DeferredLinear, DeferredWire
 from tpnorm.parallel import comm
 from tpnorm.parallel.group import Group
 
-pytestmark = [pytest.mark.gpu, pytest.mark.ranks(2, lane="streams")]
+pytestmark = [pytest.mark.gpu, pytest.mark.ranks(2)]
 _CYCLES = 4_000_000  # about 2 ms, which is many kernels of these sizes
 
 

@@ -149,7 +149,7 @@ def test_fsdp(kind, ffn_size):
 
 
 @pytest.mark.slow
-@pytest.mark.ranks(2, lane="uneven")
+@pytest.mark.ranks(2)
 def test_compiled():
     torch.compiler.reset()
     config = {**ODD, "residual_dropout": 0.0, "qk_norm_across_heads": True}
@@ -160,7 +160,7 @@ def test_compiled():
 
 
 @pytest.mark.gpu
-@pytest.mark.ranks(2, lane="uneven")
+@pytest.mark.ranks(2)
 def test_in_a_graph():
     found = []
     for wrap in (lambda fn: fn, tpnorm.graph_step):

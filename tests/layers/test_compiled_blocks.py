@@ -21,7 +21,7 @@ class _OneBlock(Block):
         return torch.add(*super().forward(x, x.cos()))
 
 
-@pytest.mark.ranks(2, lane="compile")
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize(("kind", "coalesce"), [("group", False), ("mesh", True)])
 @pytest.mark.slow
 def test_block_compiles_whole(kind, coalesce):
@@ -31,7 +31,7 @@ def test_block_compiles_whole(kind, coalesce):
         tpnorm.coalesce_grad_reduce(sharded)
     # Compiled code draws its seeds in another way than eager code, so both are compiled.
     whole = torch.compile(whole, fullgraph=True, backend="eager")
-    sharded = torch.compile(sharded, fullgraph=True, backend="aot_eager")
+    sharded = torch.compile(sharded, fullgraph=True, dynamic=False, backend="aot_eager")
     assert_parity(whole, sharded, randn(8, 2, HIDDEN))
     all_reduces = _all_reduces_in_backward(
         sharded(own(randn(8, 2, HIDDEN)).clone().requires_grad_())
@@ -39,7 +39,7 @@ def test_block_compiles_whole(kind, coalesce):
     assert all_reduces == 1 if coalesce else all_reduces > 1
 
 
-@pytest.mark.ranks(2, lane="inductor")
+@pytest.mark.ranks(2)
 @pytest.mark.slow
 def test_compiled_layers_in_an_eager_coalescing_model():
     torch.compiler.reset()
@@ -55,7 +55,7 @@ def test_compiled_layers_in_an_eager_coalescing_model():
         assert_same(tpnorm.full_grads(sharded), tpnorm.full_grads(whole))
 
 
-@pytest.mark.ranks(2, lane="compile")
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.slow
 def test_llama_and_the_collectives_compile_whole(kind):
@@ -76,7 +76,7 @@ def test_llama_and_the_collectives_compile_whole(kind):
     assert_same(torch.autograd.grad(doubled(x), x, x)[0], 2 * x)
 
 
-@pytest.mark.ranks(2, lane="compile")
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.slow
 def test_checkpoint_around_a_compiled_layer_in_a_coalescing_model(kind):
@@ -112,7 +112,7 @@ def _captured(model, step):
 
 
 @pytest.mark.gpu
-@pytest.mark.ranks(lane="graph")
+@pytest.mark.ranks
 @pytest.mark.parametrize(("world", "kind"), [(1, "none"), (2, "group"), (2, "mesh")])
 def test_forward_and_backward_in_a_cuda_graph(world, kind):
     whole, sharded = twins(_llama, tp_group(kind))

@@ -107,7 +107,7 @@ def test_tangents_are_refused(op):
         compiled(lambda x: op(forward_ad.make_dual(x, x)), fullgraph=False)(x)
 
 
-@pytest.mark.ranks(2, lane="compile")
+@pytest.mark.ranks(2)
 def test_ddp_over_the_tensor_parallel_ranks_is_refused():
     torch.compiler.reset()
     mlp = tpnorm.SwiGLUMLP(8, 16, tp_group=tp_group("group"), device=DEVICE)
@@ -136,7 +136,7 @@ def _tiny_llama(group):
 
 
 @pytest.mark.slow
-@pytest.mark.ranks(2, lane="against eager")
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
 def test_compiled_gradients_are_those_of_eager_code(compiler):
     """Two compiled models can agree on a gradient of zero, so the reference is not compiled."""
@@ -153,7 +153,7 @@ def test_compiled_gradients_are_those_of_eager_code(compiler):
 
 
 @pytest.mark.slow
-@pytest.mark.ranks(2, lane="against eager")
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("with_norm", [True, False])
 def test_compiled_code_saves_no_more_than_eager_code(with_norm):
     torch.compiler.reset()

@@ -155,7 +155,7 @@ def test_buffers():
     assert_same(stream.full_tensor(), x + residual)
 
 
-@pytest.mark.ranks(2, lane="compile")
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("how", BUILDS)
 @pytest.mark.slow
 def test_compiles_whole(how):

@@ -138,7 +138,7 @@ def test_main_grad_is_refused_under_data_parallelism():
 
 
 @pytest.mark.gpu
-@pytest.mark.ranks(2, lane="overlap")
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize(("seq_dim", "backend"), [(0, None), (1, None), (0, "undefined")])
 def test_overlap(seq_dim, backend):
     """A bare `init_process_group()` gives a group whose backend is "undefined"."""
@@ -160,7 +160,7 @@ def test_overlap(seq_dim, backend):
 
 
 @pytest.mark.gpu
-@pytest.mark.ranks(2, lane="overlap")
+@pytest.mark.ranks(2)
 def test_overlap_compiled_and_in_a_graph():
     def build(group):
         return tpnorm.SwiGLUMLP(64, 128, overlap=group is not None, tp_group=group, device=DEVICE)

@@ -83,7 +83,7 @@ def test_in_fp8():
 
 
 @pytest.mark.slow
-@pytest.mark.ranks(2, lane="modulation")
+@pytest.mark.ranks(2)
 def test_compiled():
     def build(group):
         block = Block(group, dropout_p=0.0)

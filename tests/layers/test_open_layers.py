@@ -194,7 +194,7 @@ def test_a_users_own_sublayer(kind, sublayer):
 
 
 @pytest.mark.slow
-@pytest.mark.ranks(2, lane="compile")
+@pytest.mark.ranks(2)
 def test_a_users_own_sublayer_compiles_whole():
     def build(group):
         block = _with_own_sublayer(group, "adapter")

@@ -108,7 +108,7 @@ def test_fsdp2():
     assert_same(tpnorm.full_grads(sharded), tpnorm.full_grads(whole))
 
 
-@pytest.mark.ranks(2, lane="compile")
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.slow
 def test_compiled(kind):

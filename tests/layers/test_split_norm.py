@@ -97,7 +97,7 @@ def test_fsdp_clipping_and_the_state_dict(kind):
     assert_same(tpnorm.full_grads(sharded), tpnorm.full_grads(whole))
 
 
-@pytest.mark.ranks(2, lane="compile")
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.slow
 def test_it_compiles_whole(kind):

@@ -246,7 +246,7 @@ def test_interleaved(kind, in_fp8, tolerance):
         )
 
 
-@pytest.mark.ranks(2, lane="compile")
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize(("kind", "bias"), [("group", False), ("mesh", True)])
 @pytest.mark.slow
 def test_compiled(kind, bias):

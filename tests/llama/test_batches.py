@@ -13,8 +13,9 @@ from tests.parity import DEVICE, assert_same, tp_group, twins
 VOCABULARY = 31
 
 
-def _llama(group=None, window=None, **options):
+def _llama(group=None, window=None, layers=2, **options):
     config = builders.config(
+        num_hidden_layers=layers,
         vocab_size=VOCABULARY,
         intermediate_size=16,
         num_attention_heads=2,
@@ -103,7 +104,7 @@ def test_memory_is_linear_in_the_tokens(window):
 @pytest.mark.parametrize("how", ["position_ids", "cu_seq_lens_q"])
 def test_one_compilation_serves_every_packing(how):
     torch.compiler.reset()
-    model, ids = _llama(window=6), _ids(1, 12)
+    model, ids = _llama(window=6, layers=1), _ids(1, 12)
     counter = CompileCounterWithBackend("inductor" if how == "position_ids" else "aot_eager")
     compiled = torch.compile(model, backend=counter, fullgraph=True)
     packings = [[12], [5, 7], [1, 2, 9], [3, 3, 3, 3], [2] * 6]

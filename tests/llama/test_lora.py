@@ -384,7 +384,7 @@ def test_an_adapter_on_merged_weights_names_no_base(published, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.ranks(2, lane="lora")
+@pytest.mark.ranks(2)
 def test_compiled():
     torch.compiler.reset()
     model = _adapted(tp_group("mesh"), {"residual_dropout": 0.0}, layers=1)
@@ -394,7 +394,7 @@ def test_compiled():
 
 
 @pytest.mark.gpu
-@pytest.mark.ranks(2, lane="lora")
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("fp8", [False, True])
 def test_in_a_graph(fp8):
     found = []

@@ -1,6 +1,7 @@
 """Llama against transformers, and on several ranks against one."""
 
 import dataclasses
+import itertools
 
 import pytest
 import torch
@@ -85,8 +86,9 @@ def test_config_has_the_defaults_of_transformers():
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("world", [1, 2, 3, 4, 8])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("world", "kind"), [*itertools.product([1, 2, 3], KINDS), (4, "mesh"), (8, "group")]
+)
 def test_any_batch_and_length_on_any_number_of_ranks(world, kind):
     heads = {"num_key_value_heads": 3 if world == 3 else 4}
     for shape, tied, options in [

@@ -226,7 +226,7 @@ class _FirstCalls(TorchDispatchMode):
 
 
 @pytest.mark.slow
-@pytest.mark.ranks(2, lane="opcheck")
+@pytest.mark.ranks(2)
 def test_opcheck_on_every_other_operator():
     torch.compiler.reset()
     options = {"tp_group": torch.distributed.group.WORLD, "device": DEVICE}

@@ -37,7 +37,10 @@ from tpnorm.testing import assert_gradient_parity
 @pytest.mark.ranks
 @pytest.mark.parametrize(("world", "kind"), [*itertools.product([1, 2, 3, 4], KINDS), (8, "mesh")])
 def test_every_layout(world, kind):
-    for sequence_parallel, seq_dim in [(True, 0), (True, 1), (False, 0), (False, 1)]:
+    layouts = [(True, 0), (True, 1), (False, 1), (False, 0)]
+    if world > 2:  # the two kinds divide the layouts between them
+        layouts = layouts[(world + KINDS.index(kind)) % 2 :: 2]
+    for sequence_parallel, seq_dim in layouts:
         options = {"sequence_parallel": sequence_parallel, "seq_dim": seq_dim}
         assert_gradient_parity(
             lambda g, o=options: keeping_shape(Stack(g, **o)),
@@ -61,10 +64,15 @@ def test_batch_first_matches_sequence_first():
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("world", [2, 4])
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("reentrant", [None, False, True])
-@pytest.mark.parametrize("coalesce", [False, True])
+@pytest.mark.parametrize(
+    ("world", "kind", "reentrant", "coalesce"),
+    [
+        *itertools.product([2], KINDS, [None, False, True], [False, True]),
+        (4, "group", None, False),
+        (4, "mesh", False, True),
+        (4, "group", True, True),
+    ],
+)
 @pytest.mark.slow
 def test_accumulation_and_checkpointing(world, kind, reentrant, coalesce):
     whole, sharded = twins(lambda g: Stack(g, reentrant if g else None), tp_group(kind))

@@ -134,7 +134,7 @@ def test_selective_checkpointing(kind, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.ranks(2, lane="compile")
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_around_a_compiled_forward(reentrant):
     torch.compiler.reset()
@@ -146,7 +146,7 @@ def test_a_checkpoint_around_a_compiled_forward(reentrant):
     assert_parity(whole, sharded, randn(8, 2, HIDDEN))
 
 
-@pytest.mark.ranks(2, lane="compile")
+@pytest.mark.ranks(2)
 @pytest.mark.slow
 def test_a_compiled_forward_has_one_all_reduce_for_its_norms():
     torch.compiler.reset()

@@ -13,7 +13,7 @@ import pytest
 import torch
 from tqdm import tqdm
 
-from tests.ranks import TIMEOUT, context, free_port
+from tests.ranks import TIMEOUT, free_port, new_process
 from tpnorm.train import main
 
 ROOT = Path(__file__).parents[2]
@@ -54,7 +54,7 @@ class Job:
             log.touch()
             own = {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)}
             arguments = (own, log, [str(argument) for argument in argv], prepare)
-            self.ranks.append(context.Process(target=_rank, args=arguments))
+            self.ranks.append(new_process(_rank, *arguments))
             self.ranks[-1].start()
 
     def __enter__(self):

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import json
+import multiprocessing
 import os
 import re
 import signal
@@ -19,7 +20,7 @@ import torch
 from filelock import FileLock
 
 from tests.llama.peers import full_disk
-from tests.ranks import context
+from tests.ranks import new_process
 from tests.train.jobs import refusal
 from tpnorm.train import main
 from tpnorm.train.data import cache, reader, stream
@@ -312,8 +313,8 @@ def _build_until_told(file, folder, pipe):
 @pytest.mark.slow
 def test_a_slow_builder_is_waited_for_and_a_stopped_one_is_not(write, tmp_path):
     file = write("a.txt", TEXT)
-    ours, theirs = context.Pipe()
-    builder = context.Process(target=_build_until_told, args=(file, tmp_path, theirs))
+    ours, theirs = multiprocessing.Pipe()
+    builder = new_process(_build_until_told, file, tmp_path, theirs)
     builder.start()
     with ThreadPoolExecutor(1) as pool:
         try:
