@@ -30,9 +30,12 @@ def _adapted_llama(folder, family, group):
     dist.barrier()
     model = tpnorm.Llama.from_pretrained(folder, tp_group=group, device=DEVICE)
     tpnorm.add_lora(model, rank=2, alpha=4)
+    state = tpnorm.full_state_dict(model)
     torch.manual_seed(0)
-    for parameter in filter(lambda p: p.requires_grad, model.parameters()):
-        tpnorm.to_local(parameter.detach()).normal_(std=0.1)
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            state[name] = 0.1 * torch.randn_like(state[name])
+    tpnorm.load_full_state_dict(model, state)
     return model, builders.load_peer(folder).to(DEVICE)
 
 
