@@ -7,10 +7,12 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 import tpnorm
 from tests.parallelize.compare import assert_same_results, packed, pair, small, tiny_batch
 from tests.parity import DEVICE, assert_same, tp_group
+from tpnorm.hf.parallelize.plan import make_plan
 
 
 def _mlp(module, x, inner):
@@ -78,6 +80,22 @@ def test_a_changed_module_gives_the_plain_results(change):
     plain, parallel = pair(model, "group")
     assert list(parallel.whole_sublayers) == ([] if can_split else [f"model.layers.0.{name}"])
     assert_same_results(parallel, plain)
+
+
+def test_a_wrong_cut_brings_no_empty_tensor_to_a_kernel():
+    """Phi-3 slices by its config's heads. With no KV heads, torch 2.11's SDPA divides by zero."""
+    heads = set()
+
+    class Note(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is F.scaled_dot_product_attention:
+                heads.add(args[1].shape[1])
+            return func(*args, **(kwargs or {}))
+
+    model = small("phi3", num_hidden_layers=1, sliding_window=None)
+    with Note():
+        plan = make_plan(model, {}, 2, torch.device("cpu"))
+    assert not plan.whole and min(heads) == 1
 
 
 @pytest.mark.ranks(2)

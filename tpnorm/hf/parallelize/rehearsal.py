@@ -47,8 +47,9 @@ def _play(call: Call, whole: Run, cut: SublayerCut, rank: int) -> Run:
     forwards[cut.row] = lambda x: whole.steps[cut.row].output_values.clone()
     with _as_rank(cut, rank):
         if cut.kv_heads is None:
-            return run(call, forwards)
-        return run(call, forwards, own_heads=partial(cut.kv_heads.take, rank=rank, dim=1))
+            return run(call, forwards, original=whole.observer)
+        own_heads = partial(cut.kv_heads.take, rank=rank, dim=1)
+        return run(call, forwards, own_heads, original=whole.observer)
 
 
 def _has_same_results(played: Run, whole: Run, flow: Dataflow, cut: SublayerCut, rank: int) -> bool:

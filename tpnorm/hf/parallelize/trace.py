@@ -98,12 +98,14 @@ def run(
     call: Call,
     forwards: Mapping[nn.Module, Callable[..., Tensor]],
     own_heads: Callable[[Tensor], Tensor] = lambda tensor: tensor,
+    original: Observer | None = None,
 ) -> Run:
     """Repeat `call` with `forwards` for some children, whose steps it records.
 
-    `own_heads` is applied to the tensors in the arguments that are mappings.
+    `own_heads` is applied to the tensors in the arguments that are mappings. `original` is the
+    observer of the whole sublayer's run, if this one plays a rank's share.
     """
-    result = Run()
+    result = Run(observer=Observer(original))
 
     def fresh(value: Any, in_mapping: bool = False) -> Any:
         if type(value) in (tuple, list):

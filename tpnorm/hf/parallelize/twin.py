@@ -38,16 +38,26 @@ def first_tensor(tree: Any) -> Tensor | None:
 
 
 class Observer(TorchFunctionMode):
-    """Notes which torch functions run, and turns dropout off so that runs can be compared."""
+    """Notes which torch functions run, and turns dropout off so that runs can be compared.
 
-    def __init__(self) -> None:
+    With the observer of the `original` run, it raises if a function gets an empty tensor that got
+    none there. A wrong cut can leave no heads, and some kernels then end the process.
+    """
+
+    def __init__(self, original: "Observer | None" = None) -> None:
         super().__init__()
+        self.original = original
         self.names: set[str] = set()
+        self.with_empty_tensors: set[str] = set()
         self.drops = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = dict(kwargs or {})
-        self.names.add(getattr(func, "__name__", "").strip("_"))
+        kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "").strip("_")
+        self.names.add(name)
+        if any([isinstance(x, Tensor) and not x.numel() for x in (*args, *kwargs.values())]):
+            if self.original is not None and name not in self.original.with_empty_tensors:
+                raise ValueError(f"{name} got an empty tensor")
+            self.with_empty_tensors.add(name)
         if func is F.dropout:
             self.drops |= bool(kwargs["training"] and kwargs["p"] > 0)
             return args[0]
