@@ -19,8 +19,6 @@ from tpnorm.kernels.expert_rows import gate
 from tpnorm.kernels.launch import Config, chip, launch
 from tpnorm.kernels.spec import EXPERT_ROWS, Dispatch, ExpertsSpec
 
-TUNING: dict[str, Any] = {}
-
 
 @triton.jit
 def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, C: tl.constexpr) -> tl.tensor:
@@ -107,29 +105,18 @@ def _place(work: tl.int32, height: tl.int32, across: tl.constexpr, C: tl.constex
 
 
 @triton.jit
-def _look_up(
-    TILE_EXPERT: tl.tensor, ROW_TOKEN: tl.tensor, work: tl.int32, first_row: tl.int32,
-    height: tl.int32, C: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """Return a tile's expert and its rows of x. Any `work` past the last gives the last one's."""
-    down, _ = _place(tl.minimum(work, height * C.across - 1), height, C.across, C)
-    top = first_row + down * C.rows
-    row = top + tl.arange(0, C.rows)
-    if ROW_TOKEN is not None:
-        row = tl.load(ROW_TOKEN + row)
-    return tl.load(TILE_EXPERT + top // C.tile_rows), row
-
-
-@triton.jit
 def _multiply(
-    X: tl.tensor, WEIGHT: tl.tensor, expert: tl.int32, row: tl.tensor, top: tl.int32,
+    X: tl.tensor, WEIGHT: tl.tensor, ROW_TOKEN: tl.tensor, expert: tl.int32, top: tl.int32,
     start: tl.int32, C: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Return the tile of `x @ weight.T` at row `top` and column `start`."""
+    row = top + tl.arange(0, C.rows)
+    if ROW_TOKEN is not None:
+        row = tl.load(ROW_TOKEN + row)
     total = tl.zeros((C.rows, C.block), tl.float32)
     for step in range((C.inputs + C.depth - 1) // C.depth):
         at = step * C.depth
-        if C.tma and not C.gather:
+        if C.tma and ROW_TOKEN is None:
             x = X.load([top, at])
         else:
             x = _load(X, row, at, C.inputs, C.depth)
@@ -144,26 +131,19 @@ def expert_matmul_kernel(
 ) -> None:  # fmt: skip
     height = tl.load(STARTS + C.experts) // C.rows
     first, workers = tl.program_id(0), tl.num_programs(0)
-    if first >= height * C.across:
-        return
     done = first - workers
-    coming, coming_row = _look_up(TILE_EXPERT, ROW_TOKEN, first, 0, height, C)
     for work in tl.range(first, height * C.across, workers, flatten=C.flatten):
         down, across = _place(work, height, C.across, C)
-        if C.ahead:
-            expert, row = coming, coming_row
-            coming, coming_row = _look_up(TILE_EXPERT, ROW_TOKEN, work + workers, 0, height, C)
-        else:
-            expert, row = _look_up(TILE_EXPERT, ROW_TOKEN, work, 0, height, C)
-        total = _multiply(X, WEIGHT, expert, row, down * C.rows, across * C.block, C)
+        expert = tl.load(TILE_EXPERT + down * C.rows // C.tile_rows)
+        total = _multiply(X, WEIGHT, ROW_TOKEN, expert, down * C.rows, across * C.block, C)
         if C.flatten:
             # A counter of its own keeps this step from waiting for the next tile's first loads.
             done += workers
             down, across = _place(done, height, C.across, C)
         top, start = down * C.rows, across * C.block
-        left, right = _halves(total.to(OUT.dtype if C.tma_store else OUT.dtype.element_ty))
-        _store(OUT, top, start, left, C.columns, C.tma_store, C)
-        _store(OUT, top, start + C.block // 2, right, C.columns, C.tma_store, C)
+        left, right = _halves(total.to(OUT.dtype if C.tma else OUT.dtype.element_ty))
+        _store(OUT, top, start, left, C.columns, C.tma, C)
+        _store(OUT, top, start + C.block // 2, right, C.columns, C.tma, C)
 
 
 @triton.jit
@@ -175,13 +155,10 @@ def _store_gate_up(
     width: tl.constexpr = C.columns // 2 if C.paired else C.columns
     part: tl.constexpr = half if C.paired else 0
     start = start // 2 if C.paired else start + half * (C.block // 2)
-    if C.tma_store:
-        GATE_UP.store([top, part, start], values.reshape(C.rows, 1, C.block // 2))
-    else:
-        row = (top + tl.arange(0, C.rows)[:, None]).to(tl.int64)
-        column = start + tl.arange(0, C.block // 2)[None, :]
-        at = GATE_UP + row * C.columns + part * width + column
-        tl.store(at, values, (row < saved_rows) & (column < width))
+    row = (top + tl.arange(0, C.rows)[:, None]).to(tl.int64)
+    column = start + tl.arange(0, C.block // 2)[None, :]
+    at = GATE_UP + row * C.columns + part * width + column
+    tl.store(at, values, (row < saved_rows) & (column < width))
 
 
 @triton.jit
@@ -192,45 +169,30 @@ def expert_gate_up_kernel(
     first_row: tl.int32, saved_rows: tl.int32, limit: tl.float32, C: tl.constexpr,
 ) -> None:  # fmt: skip
     height = (tl.load(STARTS + C.experts) - first_row) // C.rows
-    first, workers = tl.program_id(0), tl.num_programs(0)
-    if first >= height * C.across:
-        return
-    coming, coming_row = _look_up(TILE_EXPERT, ROW_TOKEN, first, first_row, height, C)
-    for work in range(first, height * C.across, workers):
+    for work in range(tl.program_id(0), height * C.across, tl.num_programs(0)):
         down, across = _place(work, height, C.across, C)
         top, start = first_row + down * C.rows, across * C.block
-        if C.ahead:
-            expert, row = coming, coming_row
-            coming, coming_row = _look_up(
-                TILE_EXPERT, ROW_TOKEN, work + workers, first_row, height, C
-            )
-        else:
-            expert, row = _look_up(TILE_EXPERT, ROW_TOKEN, work, first_row, height, C)
+        expert = tl.load(TILE_EXPERT + top // C.tile_rows)
         if INNER is not None:
             weight = tl.load(WEIGHTS + top + tl.arange(0, C.rows))
-        total = _multiply(X, WEIGHT, expert, row, top, start, C)
+        total = _multiply(X, WEIGHT, ROW_TOKEN, expert, top, start, C)
         if BIAS is not None:
             feature, exists = _weight_rows(start, C)
             bias = tl.load(BIAS + expert.to(tl.int64) * C.columns + feature, exists, 0.0)
             total += bias.to(tl.float32)[None, :]
         total = total.to(X.dtype.element_ty)  # as backward will see them
         left, right = _halves(total)
+        # Plain stores are quicker here than those by TMA.
         if GATE_UP is not None:
             _store_gate_up(GATE_UP, top, start, left, 0, saved_rows, C)
-            if not C.late:
-                _store_gate_up(GATE_UP, top, start, right, 1, saved_rows, C)
+            _store_gate_up(GATE_UP, top, start, right, 1, saved_rows, C)
         if INNER is not None:
             g, u = left, right
             if not C.paired:
                 g, u = tl.split(tl.reshape(total, (C.rows, C.block // 2, 2)))
             act, _, factor = gate(g.to(tl.float32), u.to(tl.float32), limit, C)
             inner = (act * factor * weight[:, None]).to(X.dtype.element_ty)
-            if C.inner_by == 3:
-                INNER.store([top, 0, start // 2], inner.reshape(C.rows, 1, C.block // 2))
-            else:
-                _store(INNER, top, start // 2, inner, C.columns // 2, C.inner_by == 2, C)
-        if GATE_UP is not None and C.late:
-            _store_gate_up(GATE_UP, top, start, right, 1, saved_rows, C)
+            _store(INNER, top, start // 2, inner, C.columns // 2, False, C)
 
 
 @triton.jit
@@ -262,20 +224,12 @@ def expert_wgrad_kernel(
 ) -> None:  # fmt: skip
     """Compute tiles of each expert's `tokens.T @ rows`, summed in the order of its rows."""
     each: tl.constexpr = C.down * C.across
-    workers = tl.num_programs(0)
-    coming = tl.program_id(0) // each
-    coming_first, coming_count = tl.load(STARTS + coming), tl.load(COUNTS + coming)
-    for work in range(tl.program_id(0), C.experts * each, workers):
+    for work in range(tl.program_id(0), C.experts * each, tl.num_programs(0)):
         expert = work // each
         down, across = _place(work - expert * each, C.down, C.across, C)
         top, start = down * C.rows, across * C.block
-        if C.ahead:
-            first, count = coming_first, coming_count
-            coming = tl.minimum((work + workers) // each, C.experts - 1)
-            coming_first, coming_count = tl.load(STARTS + coming), tl.load(COUNTS + coming)
-        else:
-            first, count = tl.load(STARTS + expert), tl.load(COUNTS + expert)
-        first = first // C.tile_rows * C.tile_rows
+        count = tl.load(COUNTS + expert)
+        first = tl.load(STARTS + expert) // C.tile_rows * C.tile_rows  # shows that it is aligned
         total = tl.zeros((C.rows, C.block), tl.float32)
         for step in range(tl.cdiv(count, C.depth)):
             at = first + step * C.depth
@@ -283,12 +237,9 @@ def expert_wgrad_kernel(
             a = _load(TOKENS, tl.load(ROW_TOKEN + row), top, C.height, C.rows)
             b = ROWS.load([at, start]) if C.tma else _load(ROWS, row, start, C.columns, C.block)
             total = _dot(a.T, b, total, C)
-        if C.pieces == 1:
-            _store_wgrad(OUT, expert, top, start, total, C)
-        else:
-            left, right = _halves(total)
-            _store_wgrad(OUT, expert, top, start, left, C)
-            _store_wgrad(OUT, expert, top, start + C.block // 2, right, C)
+        left, right = _halves(total)
+        _store_wgrad(OUT, expert, top, start, left, C)
+        _store_wgrad(OUT, expert, top, start + C.block // 2, right, C)
 
 
 _KERNELS = {
@@ -304,23 +255,8 @@ def _config(name: str, device: int, dtype: torch.dtype, columns: int, **values: 
     tile = tiles.expert_matmul(name, columns, dtype.itemsize, chip(device))
     # Three TF32 matmuls give float32's precision on tensor cores.
     three_passes = dtype is torch.float32 and device >= 0 and not torch.version.hip
-    tma = values["tma"]
-    extra = dict(
-        band=8,
-        flatten=name == "contiguous" and tma and chip(device).generation == 9,
-        pieces=2,
-        tma_store=tma and name != "gate_up",
-        ahead=False,
-        late=False,
-        inner_by=0,
-        gather=name != "contiguous",
-    )
-    extra.update(TUNING.get(name, {}))
-    tile = tile._replace(**{k: extra.pop(k) for k in list(extra) if k in tile._fields})
     if name == "wgrad":
         values["down"] = tiles.ceil_div(values["height"], tile.rows)
-        extra["tma_store"] &= not values["accumulate"] and values.pop("narrow")
-        values.pop("narrow", 0)
     return Config(
         _KERNELS[name],
         tile,
@@ -328,24 +264,23 @@ def _config(name: str, device: int, dtype: torch.dtype, columns: int, **values: 
         across=tile.across(columns),
         tile_rows=EXPERT_ROWS,
         precision="tf32x3" if three_passes else "ieee",
+        band=16 if name == "wgrad" else 8,
+        # One loop over tiles and steps lets the next tile's loads run beside this one's store.
+        flatten=name == "contiguous" and values["tma"] and chip(device).generation == 9,
         **values,
-        **extra,
     )
 
 
-def _suits_tma(*tensors: Tensor | None) -> bool:
+def _suits_tma(*tensors: Tensor) -> bool:
     """Tell whether TMA can take all these tensors, which are contiguous."""
-    present = [tensor for tensor in tensors if tensor is not None]
-    return chip(present[0].get_device()).generation >= 9 and all(
-        t.data_ptr() % 16 == 0 and t.shape[-1] * t.itemsize % 16 == 0 for t in present
+    return chip(tensors[0].get_device()).generation >= 9 and all(
+        t.data_ptr() % 16 == 0 and t.shape[-1] * t.itemsize % 16 == 0 for t in tensors
     )
 
 
-def _tiled(tensor: Tensor | None, by_tma: bool, *block: int) -> Any:
+def _tiled(tensor: Tensor, by_tma: bool, *block: int) -> Any:
     """Return what a kernel takes for `tensor`: a descriptor of its tiles, or else itself."""
-    if tensor is None or not by_tma:
-        return tensor
-    return TensorDescriptor.from_tensor(tensor, list(block))
+    return TensorDescriptor.from_tensor(tensor, list(block)) if by_tma else tensor
 
 
 def _as_stored(weight: Tensor) -> tuple[Tensor, bool]:
@@ -389,7 +324,7 @@ def matmul(rows: Dispatch, x: Tensor, weight: Tensor, out: Tensor, gather: bool)
     operands = (
         _tiled(x, config.tma and not gather, config.rows, config.depth),
         _weight_tiles(stored, config),
-        _tiled(out, config.tma_store, config.rows, config.block // config.pieces),
+        _tiled(out, config.tma, config.rows, config.block // 2),
     )
     indices = (rows.starts, rows.tile_expert, rows.row_token if gather else None)
     launch(config, _workers(config, len(out), device), device, (*operands, *indices), (), ())
@@ -412,7 +347,6 @@ def gate_up(
     (experts, columns, inputs), device = weight.shape, x.get_device()
     stored, transposed = _as_stored(weight)
     paired = not spec.interleaved
-    parts = None if out is None else out.view(len(out), 2 if paired else 1, -1)
     config = _config(
         "gate_up",
         device,
@@ -422,17 +356,11 @@ def gate_up(
         inputs=inputs,
         transposed=transposed,
         paired=paired,
-        tma=_suits_tma(stored, parts, inner) and not (paired and transposed),
+        tma=_suits_tma(stored) and not (paired and transposed),
         activation=spec.activation,
         clamp=spec.clamp is not None,
     )
-    results = (
-        _tiled(parts, config.tma_store, config.rows, 1, config.block // 2),
-        _tiled(inner[:, None], True, config.rows, 1, config.block // 2)
-        if config.inner_by == 3
-        else _tiled(inner, config.inner_by == 2, config.rows, config.block // 2),
-    )
-    operands = (x, _weight_tiles(stored, config), bias, rows.row_weight, *results)
+    operands = (x, _weight_tiles(stored, config), bias, rows.row_weight, out, inner)
     indices = (rows.starts, rows.tile_expert, rows.row_token)
     scalars = (first_row, 0 if out is None else len(out), spec.clamp or 0.0)
     workers = _workers(config, len(rows.row_token) - first_row, device)
@@ -447,6 +375,7 @@ def wgrad(rows: Dispatch, tokens: Tensor, values: Tensor, out: Tensor, accumulat
     """
     (experts, height, columns), device = out.shape, tokens.get_device()
     stored, transposed = _as_stored(out)
+    tma = _suits_tma(values, stored)
     config = _config(
         "wgrad",
         device,
@@ -456,17 +385,16 @@ def wgrad(rows: Dispatch, tokens: Tensor, values: Tensor, out: Tensor, accumulat
         height=height,
         transposed=transposed,
         accumulate=accumulate,
-        narrow=out.itemsize == 2,
-        tma=_suits_tma(values, stored),
+        tma=tma,
+        # A float32 tile would not fit in the shared memory that the loads leave.
+        tma_store=tma and out.itemsize == 2 and not accumulate,
     )
-    piece = (config.rows, config.block // config.pieces)
+    piece = (config.rows, config.block // 2)
     operands = (
         tokens,
         _tiled(values, config.tma, config.depth, config.block),
         _tiled(stored, config.tma_store, 1, *(piece[::-1] if transposed else piece)),
     )
     indices = (rows.starts, rows.counts, rows.row_token)
-    programs = experts * config.down * config.across
-    if True:
-        programs = min(programs, chip(device).processors * config.tile.occupancy)
-    launch(config, programs, device, (*operands, *indices), (), ())
+    workers = _workers(config, experts * config.down * config.rows, device)
+    launch(config, workers, device, (*operands, *indices), (), ())
