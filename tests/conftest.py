@@ -27,8 +27,9 @@ gc.set_threshold(100_000)  # torch has so many objects that collecting often tak
 
 LARGEST_QUICK_WORLD = 2
 # On a GPU, the files that need a world of one size are dealt to at most this many lanes. Each lane
-# has a world of its own, and runs beside the others.
-LANES = {2: 100, 4: 3} if torch.cuda.is_available() else {}
+# has a world of its own, so that they compile side by side. More would gain nothing, since a rank
+# that waits in a collective keeps its turn on a shared GPU.
+LANES = {2: 5, 4: 2} if torch.cuda.is_available() else {}
 
 
 def pytest_configure(config):

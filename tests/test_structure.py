@@ -41,6 +41,7 @@ ORDER = [
 INTERNALS = Path("tpnorm/torch_internals")
 # Python documents these, in spite of their underscores.
 PUBLIC_IN_PYTHON = {"_replace", "_fields", "_asdict", "_field_defaults", "_make", "_exit"}
+OF_TRANSFORMERS = {"_save"}  # a method of `Trainer` that our subclass calls
 
 
 @functools.cache
@@ -137,7 +138,7 @@ def _suffixes_of_f_strings(tree):
 
 
 def test_private_names_of_torch_are_used_in_one_module():
-    own = {
+    own = OF_TRANSFORMERS | {
         name
         for p, tree in _trees().items()
         if p.parent != INTERNALS

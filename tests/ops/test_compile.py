@@ -235,12 +235,14 @@ def test_opcheck_on_every_other_operator():
     )
     ungated = tpnorm.ParallelMLP(32, 64, fp8=True, **options)
     attention = tpnorm.ParallelAttention(32, 2, sliding_window=2, **options)
+    striped = tpnorm.ParallelAttention(32, 2, cp_group=options["tp_group"], device=DEVICE)
+    experts = tpnorm.MixtureOfExperts(32, 16, 4, 2, **options)
     embedding = tpnorm.VocabParallelEmbedding(5, 32, **options)
     weight, labels = randn(5, 32, grad=True), torch.arange(8, device=DEVICE).view(4, 2) % 5
 
     def model(x):
         y = attention(ungated(gated(x + embedding(labels.repeat(2, 1)))[0]))
-        return tpnorm.linear_log_probs(y, weight, labels)[0].sum()
+        return tpnorm.linear_log_probs(experts(striped(y)), weight, labels)[0].sum()
 
     with _FirstCalls() as recorder:
         compiled(model)(randn(4, 2, 32, grad=True)).backward()
