@@ -45,7 +45,8 @@ def test_with_data_parallel_replicas(tool):
     assert_same({name: got[name] for name in want}, want)
     norm = torch.cat([grad.flatten() for name, grad in want.items() if name != "loss"]).norm()
     assert_same(tpnorm.clip_grad_norm_(model, 1.0), norm)
-    torch.optim.SGD(model.parameters()).step()
+    # The step compares the ranks' gradients. foreach takes no mix of DTensors and plain tensors.
+    torch.optim.SGD(model.parameters(), foreach=False).step()
 
 
 @pytest.mark.ranks(4)
@@ -63,10 +64,10 @@ def test_on_a_tensor_parallel_mesh_gradients_accumulate(sharded):
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize("kind", ["1f1b", "zero_bubble"])
-def test_in_pipeline_stages(kind):
+def test_in_pipeline_stages():
+    """tests/pipeline has the case of a split backward."""
     mesh = pipelines.grid(pp=2, dp=2)
-    pipelines.assert_step(kind, mesh, *pipelines.build(kind, mesh, cp_group=mesh["dp"]))
+    pipelines.assert_step("1f1b", mesh, *pipelines.build("1f1b", mesh, cp_group=mesh["dp"]))
 
 
 @pytest.mark.ranks(2)
