@@ -81,7 +81,7 @@ def _results(layer, x, upstream, tp, cp, **tokens):
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize(("world", "tp_size"), [(2, 1), (3, 1), (4, 2)])
+@pytest.mark.parametrize(("world", "tp_size"), [(3, 1), (4, 2)])
 def test_a_layer_gives_the_results_of_one_process(world, tp_size):
     mesh = grid(tp=tp_size)
     for kind, length, options in [

@@ -12,7 +12,7 @@ import tpnorm
 from tests.builders import llama, random_llama
 from tests.parity import DEVICE, assert_same
 
-MICRO_BATCHES = 4
+MICRO_BATCHES = 3
 FIELDS = {"num_hidden_layers": 5, "vocab_size": 37}
 SPARSE = {
     "model_type": "qwen2_moe",
@@ -60,7 +60,9 @@ def schedule_of(kind, modules, mesh, loss_fn=lambda loss, _: loss, **options):
 
 def build(kind, mesh, fields=(), tp_group=None, prepare=lambda model: None, **options):
     """A whole Llama with random weights, and this rank's stages of it. `prepare` gets each."""
-    fields = FIELDS | ({"num_hidden_layers": 2} if mesh["pp"].size() == 1 else {}) | dict(fields)
+    _, count = own_stages(kind, mesh)[0]
+    layers = count + (kind == "1f1b")  # one on each stage, and in the shortest pipeline a spare one
+    fields = FIELDS | {"num_hidden_layers": layers} | dict(fields)
     whole = random_llama(None, fields)
     state, stages = tpnorm.full_state_dict(whole), []
     for stage in own_stages(kind, mesh):

@@ -53,7 +53,7 @@ def test_a_split_backward_gives_the_gradients_of_one_process(tp, coalesces, seq_
     wholes, stages = _twins(group, seq_dim)
     for stage in stages if coalesces else ():
         tpnorm.coalesce_grad_reduce(stage)
-    x, upstream = randn(2, 8, 6, HIDDEN)
+    x, upstream = randn(2, 2 * MICRO_BATCHES, 8, HIDDEN)
 
     def arranged(rows):
         return rows if seq_dim else rows.transpose(0, 1)
@@ -80,7 +80,7 @@ def test_micro_batches_of_pieces_of_sequences_are_refused(interleaves):
     _, stages = _twins(mesh["tp"], seq_dim=0)
     if interleaves:
         stages[0].blocks = nn.ModuleList([tpnorm.Interleaved(*stages[0].blocks)])
-    x = randn(16, 4, HIDDEN)
+    x = randn(4 * MICRO_BATCHES, 4, HIDDEN)
     with pytest.raises(ValueError, match="cuts each sequence into micro-batches"):
         schedule_of("v", stages, mesh, F.mse_loss).step(x, target=x)
 

@@ -73,9 +73,8 @@ def _with_lora(model):
 GEMMA = {"norm_placement": "sandwich", "qk_norm": True, "scale_embeddings": True}
 WINDOWS = {"sliding_window": 2, "layer_types": ["full_attention", "sliding_attention"]}
 FEATURES = {
-    "biases": {"fields": {"attention_bias": True, "mlp_bias": True}},
+    "biases, batch first": {"fields": {"attention_bias": True, "mlp_bias": True}, "seq_dim": 1},
     "gemma": {"fields": GEMMA | WINDOWS, "prepare": tpnorm.coalesce_grad_reduce},
-    "batch_first": {"seq_dim": 1},
     "whole_sequences": {"sequence_parallel": False},
     "interleave": {"interleave": True},
     "checkpoints": {"prepare": lambda model: tpnorm.checkpoint_layers(model, offload=True)},
@@ -166,9 +165,9 @@ def _assert_refused(message, schedule, batch):
 def test_what_a_schedule_would_get_wrong_is_refused():
     mesh, batch = grid(pp=1), uneven_batch()
     _, stages = build("v", mesh)
-    boundaries = torch.tensor([0, 7, 14, 28, 56], dtype=torch.int32, device=batch["labels"].device)
+    boundaries = torch.tensor([0, 7, 14, 28, 42], dtype=torch.int32, device=batch["labels"].device)
     for message, wrong in {
-        "6 rows do not divide into 4": uneven_batch(rows=6),
+        "5 rows do not divide into 3": uneven_batch(rows=5),
         "position_ids": batch | {"cu_seq_lens_q": boundaries},
         "scale_grads=False": batch | {"num_items_in_batch": 20},
     }.items():

@@ -72,7 +72,7 @@ def test_stages_can_be_called_one_after_the_other():
     assert_same(after, tpnorm.full_state_dict(whole), 1e-2)  # Muon iterates in bfloat16
     with pytest.raises(ValueError, match="each stage of the pipeline once"):
         tpnorm.clip_grad_norm_(stages[0], 1.0)
-    with pytest.raises(ValueError, match=r"of shape \(7, 8, 16\), got None"):
+    with pytest.raises(ValueError, match=r"of shape \(7, 6, 16\), got None"):
         stages[1](**batch)
     for model in (whole, stages[0]):
         with pytest.raises(ValueError, match="after the first"):
