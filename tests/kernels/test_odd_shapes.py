@@ -11,6 +11,7 @@ from tests.ops.cases import check_gated, check_heads, check_logits, check_norm
 from tests.ops.test_experts import check_experts, choices, operands
 from tpnorm.kernels.spec import RouterSpec
 from tpnorm.ops.router.api import route, route_backward
+from tpnorm.ops.symmetric.api import symmetric_product
 
 pytestmark = needs_triton
 
@@ -69,3 +70,9 @@ def test_router():
         dlogits = route_backward(spec, F32, logits, real, chosen, weights, weights, totals[:, 0])
         results.append((chosen, weights, totals, dlogits))
     torch.testing.assert_close(*results)
+
+
+def test_symmetric_product():
+    x = torch.randn(2, 150, 67, device=DEVICE, dtype=torch.float16)
+    got = symmetric_product(x, x, triton=True)
+    torch.testing.assert_close(got.double(), x.double() @ x.double().mT, rtol=2e-3, atol=1e-2)
