@@ -24,16 +24,17 @@ from tpnorm.train.data.token_files import TokenFile
 HASHED_WHOLE = 2**24  # tokens. Of a longer stream, only these blocks and each file's ends count
 _BLOCKS = 256
 _BLOCK_TOKENS = 1024
-_OPEN_FILES = 64  # each map holds a file descriptor, of which a process may have few
+_OPEN_FILES = (
+    64  # of all sources. Each map holds a file descriptor, of which a process may have few
+)
 
 
 class _Reader:
-    """Reads ranges of the files, and keeps the last few files mapped."""
+    """Reads ranges of the files."""
 
     def __init__(self, files: Sequence[TokenFile], vocab_size: int) -> None:
         self.files, self.vocab_size = files, vocab_size
         self.starts = [0, *accumulate(file.length for file in files)]
-        self._mapped = functools.lru_cache(_OPEN_FILES)(_map)
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """Return the checked ids from `start` to `stop` of the files, as if they were joined."""
@@ -47,7 +48,7 @@ class _Reader:
         return ids
 
     def _read_file(self, file: TokenFile, first: int, count: int) -> np.ndarray:
-        pages = self._mapped(file)
+        pages = _map(file, self)
         # Touching a mapped page beyond the file's end would kill the process without a word.
         if not pages.size() == len(pages) == file.file_bytes:
             raise ValueError(
@@ -74,7 +75,9 @@ class _Reader:
         return ids
 
 
-def _map(file: TokenFile) -> mmap.mmap:
+@functools.lru_cache(_OPEN_FILES)
+def _map(file: TokenFile, _reader: _Reader) -> mmap.mmap:
+    """Return the file's pages. A later reader maps them anew, since the file may be another."""
     try:
         with file.path.open("rb") as stream:
             pages = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
