@@ -139,6 +139,30 @@ def test_a_folder_of_text_stays_one(prefix):
     assert ids_of(prefix.parent) == [*b"a" * 800, 10, 0]
 
 
+def test_arrays_that_describe_the_tokens_are_not_taken_for_more(tmp_path, caplog):
+    np.save(tmp_path / "input_ids.npy", IDS)
+    for name in ("attention_mask", "labels_mask_part_0000", "doc_lengths", "position_ids"):
+        np.save(tmp_path / f"{name}.npy", np.ones_like(IDS))
+    assert ids_of(tmp_path) == IDS.tolist()
+    assert "left out" in caplog.text and "attention_mask.npy" in caplog.text
+    with pytest.raises(ValueError, match=r"attention_mask.npy.* would be read as tokens"):
+        ids_of(*sorted(tmp_path.iterdir()))
+    assert set(ids_of(tmp_path / "attention_mask.npy")) == {1}
+
+
+def test_a_dtype_is_for_the_files_that_are_no_text(tmp_path):
+    IDS.astype("<u2").tofile(tmp_path / "00.ds")
+    np.arange(9).tofile(tmp_path / "00.ds.index")
+    dtype = ["--data-dtype", "uint16"]
+    assert ids_of(tmp_path, *dtype) == IDS.tolist()
+    (tmp_path / "notes").write_text("é" * 1000)
+    blend = samples_of("--data", tmp_path, tmp_path / "notes", "--data-weights", 1, 1, *dtype)
+    assert blend.train_batch(1, 1)[0][0, :2].tolist() == [*"é".encode()]
+    (tmp_path / "input.txt").write_text("a" * 1000)  # as nanoGPT leaves it
+    with pytest.raises(ValueError, match=r"--data gives text \(\S+input.txt"):
+        ids_of(tmp_path, *dtype)
+
+
 def test_more_shards_than_file_descriptors(tmp_path):
     for index, ids in enumerate(np.array_split(IDS, 300)):
         np.save(tmp_path / f"{index:03}.npy", ids)
@@ -146,6 +170,9 @@ def test_more_shards_than_file_descriptors(tmp_path):
     resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 100, limits[1]))
     try:
         assert ids_of(tmp_path) == IDS.tolist()
+        blend = samples_of("--data", *sorted(tmp_path.iterdir()), "--data-weights", *[1] * 300)
+        labels = blend.train_batch(0, 300)[1]
+        assert sorted(labels[labels >= 0].tolist()) == sorted(IDS)
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
@@ -194,10 +221,12 @@ def test_other_arrays_are_refused_by_name(tmp_path, array, message):
 
 def test_what_only_stands_for_tokens_is_refused(tmp_path):
     np.savez(tmp_path / "a.npz", IDS)
+    torch.save(torch.tensor(IDS), tmp_path / "a.pt")
     (tmp_path / "a.bin.gz").write_bytes(gzip.compress(IDS.tobytes()))
     (tmp_path / "a.bin").write_text("version https://git-lfs.github.com/spec/v1\n")
     for file, message in (
         (tmp_path / "a.npz", "unpack it"),
+        (tmp_path / "a.pt", "write them with numpy.save"),
         (tmp_path / "a.bin.gz", "unpack it"),
         (tmp_path / "a.bin", "Git LFS"),
         (MEGATRON / "float32_text_document", "ids are integers"),

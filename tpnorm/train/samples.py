@@ -30,6 +30,11 @@ def _holds_tokens(files: list[Path], args: Namespace) -> bool:
 
 def _map(source: Source, args: Namespace, files: list[Path], eval_fraction: float) -> Samples:
     """Return the samples of token files."""
+    if others := token_files.side_arrays(files):
+        raise ValueError(
+            f"{listed(others)} would be read as tokens, but is named as a mask, labels or an "
+            "index are: leave it out, or rename it if it does hold tokens"
+        )
     samples = MappedCorpus(
         [token_files.open_token_file(file, args.data_dtype) for file in files],
         source.config.vocab_size,
@@ -134,6 +139,11 @@ def read_samples(source: Source, args: Namespace, commits: dict[str, str] | None
     choice = choice._replace(split=args.eval_split, is_held_out=True)
     held_out, more = find_files(args.eval_data or [], choice, args.data_field)
     read = {*training, *held_out}
+    if args.data_dtype and not _holds_tokens([*training, *held_out], args):
+        raise ValueError(
+            f"--data-dtype is for token files, but --data gives text ({listed(training)}): name "
+            "the token files themselves"
+        )
     unread = [path for path in dict.fromkeys(skipped + more) if path not in read]
     if unread and os.environ.get("RANK", "0") == "0":
         said = "--data: left out %s. To read such a path, name it."

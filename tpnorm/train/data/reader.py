@@ -37,6 +37,9 @@ _SIGNATURES = {
     rb"PK\x03\x04.{26}(\[Content_Types|_rels/|docProps/|xl/|mimetype)|\xd0\xcf\x11\xe0": (
         "is a workbook or an office document: save it as CSV or as text"
     ),
+    rb"PK\x03\x04.{26}[^/]*/data\.pkl": (
+        "was written by torch.save: if it holds token ids, write them with numpy.save"
+    ),
     rb"PK\x03\x04|\xfd7zXZ|BZh.1AY|\x1f\x8b|\x28\xb5\x2f\xfd|PAR1\x15|ARROW1\0|.{257}ustar[\0 ]": (
         "is an archive, or compressed in a way that cannot be read: unpack it"
     ),

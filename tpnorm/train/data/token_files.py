@@ -3,11 +3,12 @@
 Opening one reads its header, and checks it against the file's size. No token is read here.
 """
 
+import codecs
 import math
 import os
 import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -18,7 +19,7 @@ from tpnorm.train.data import reader
 from tpnorm.train.data.data_sets import DESCRIPTION, Choice, check_shards
 
 RAW_DTYPES = ("uint16", "uint32", "int32", "int64")  # for --data-dtype
-_SUFFIXES = {".bin", ".npy"}
+_SUFFIXES = {".bin", ".npy", ".ds"}  # the last is datatrove's, which has no header
 _TEXT_SUFFIXES = reader.DATA | reader.MARKUP | reader.CODE
 _NUMPY_MAGIC = b"\x93NUMPY"
 _ZIP_MAGIC = b"PK\x03\x04"  # of .npz, and of what torch.save writes
@@ -33,6 +34,11 @@ _INDEX_START = (b"MMIDIDX\0\0", 1)
 _INDEX_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f4", 8: "<u2"}
 
 _TOKENIZER_FILE = re.compile(r"tokenizer.*|vocab\.\w+|merges\.txt|.*_tokens(_map)?\.json")
+# How the names of other integer arrays end, as in attention_mask.npy and doc_lengths_00.npy.
+_SIDE_ARRAY = re.compile(
+    r"(?<![a-z])(masks?|labels|len(gth)?s|offsets|idx|index|indices|(position|token_type)_ids)"
+    r"([-_.]part)?[-_.\d]*$"
+)
 _SHARE_OF_A_FOLDER = 0.9  # text outweighs this, where the tokens were made from it
 _TRAINING = {"train", "training"}
 _VALIDATION = {"val", "valid", "validation", "dev", "eval"}
@@ -64,6 +70,12 @@ def _head(path: Path) -> bytes:
         return file.read(_LLMC_HEADER_BYTES)
 
 
+def _is_text(head: bytes) -> bool:
+    """Whether a file starts as UTF-8 does. Wider ids soon have a zero or an invalid byte."""
+    text = codecs.getincrementaldecoder("utf-8")("replace").decode(head)
+    return bool(text) and "\0" not in text and "\ufffd" not in text
+
+
 def _has_index(path: Path) -> bool:
     return path.suffix == ".bin" and path.with_suffix(".idx").exists()
 
@@ -86,14 +98,23 @@ def without_companions(paths: Sequence[Path]) -> list[Path]:
     return [path for path in paths if not (path.exists() and megatron_bin(path) in named)]
 
 
+def side_arrays(files: Collection[Path]) -> list[Path]:
+    """Return those of `files` that by their names describe the others' tokens, as a mask does."""
+    named = [file for file in files if _SIDE_ARRAY.search(file.stem.lower())]
+    return named if len(named) < len(files) else []
+
+
 def is_token_file(path: Path, raw_dtype: str | None) -> bool:
     """Whether `path` holds token ids. `raw_dtype` is the value of `--data-dtype`."""
     suffix = reader.suffix(path)
     if suffix in _TEXT_SUFFIXES:
         return False
-    if raw_dtype or suffix in (".npy", ".npz") or _has_index(path):
+    if suffix in (".npy", ".npz") or _has_index(path):
         return True
-    return _head(path).startswith((_NUMPY_MAGIC, *_LLMC_DTYPES))
+    head = _head(path)
+    if raw_dtype:  # a blend may also have text, under any name
+        return suffix in _SUFFIXES or not _is_text(head)
+    return head.startswith((_NUMPY_MAGIC, *_LLMC_DTYPES))
 
 
 def open_token_file(path: Path, raw_dtype: str | None) -> TokenFile:
@@ -164,7 +185,7 @@ def _numpy(path: Path) -> TokenFile:
 
 def _raw(path: Path, head: bytes, size: int, raw_dtype: str | None) -> TokenFile:
     is_packed = path.suffix in (".gz", ".zst", ".zstd") or head.startswith(_ZIP_MAGIC)
-    is_text = bool(head) and head.isascii() and b"\0" not in head
+    is_text = _is_text(head)
     if is_packed or is_text:  # other signatures could be the bytes of a first token
         reader.check_start(path, head)
     if reader.suffix(path) in _TEXT_SUFFIXES or is_text:
@@ -188,6 +209,7 @@ def in_folder(folder: Path, paths: Sequence[Path], choice: Choice) -> list[Path]
     # Arrays beside Megatron's files are the indices of its samples.
     suffixes = {".bin"} if indexed else _SUFFIXES
     tokens = {path for path in paths if reader.suffix(path) in suffixes and _may_hold_ids(path)}
+    tokens -= {*side_arrays(tokens)}
     if not tokens:
         return []
     text = [
