@@ -109,7 +109,8 @@ def _in_graph_on_ranks(work: Work, sizes: SparseSizes) -> Work:
 def experts_alone(stack: str, sizes: SparseSizes) -> Work:
     """The first rank's experts on all tokens, with no router and no collective."""
     chosen, weights = routing(sizes)
-    here, options = sizes.experts // sizes.tp, {"device": DEVICE, "dtype": DTYPE}
+    here = sizes.experts // sizes.tp
+    options: dict[str, Any] = {"device": DEVICE, "dtype": DTYPE}
     x, upstream = (torch.randn(sizes.tokens, sizes.hidden, **options) for _ in range(2))
     gate_up = nn.Parameter(0.02 * torch.randn(here, 2 * sizes.ffn, sizes.hidden, **options))
     down = nn.Parameter(0.02 * torch.randn(here, sizes.hidden, sizes.ffn, **options))
@@ -148,7 +149,7 @@ def whole_mixture(sizes: SparseSizes) -> Work:
 def layers(sizes: SparseSizes, *, tp_group: Any = None, interleave: bool = False) -> Model:
     """Qwen3-MoE's layers from tpnorm's, on `[seq / tp, batch, hidden]`."""
     common: dict[str, Any] = {"tp_group": tp_group, "device": DEVICE, "dtype": DTYPE}
-    heads = {"head_dim": sizes.head_dim, "qk_norm": True, "rope_theta": ROPE_THETA}
+    heads: dict[str, Any] = {"head_dim": sizes.head_dim, "qk_norm": True, "rope_theta": ROPE_THETA}
     blocks = [
         tpnorm.PreNorm(tpnorm.AddRMSNorm(sizes.hidden, EPS, **common), sublayer)
         for _ in range(sizes.layers)

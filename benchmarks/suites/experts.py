@@ -45,7 +45,8 @@ def cases(tiny: bool) -> dict[str, Case]:
     # Liger reads from the device, and so cannot run in a graph.
     rank = replace(QWEN3, name=f"One rank of 8, in a graph, {QWEN3.name}", tp=8).shrunk(tiny)
     found["rank"] = _alone(rank, ("tpnorm", "compiled"))
-    stacks = {**found["rank"].stacks, "tpnorm-layer": partial(whole_mixture, rank)}
+    stacks = dict(found["rank"].stacks)
+    stacks["tpnorm-layer"] = partial(whole_mixture, rank)
     found["rank"] = replace(found["rank"], stacks=stacks, same_gradient=False)
 
     layers = replace(QWEN3, name="4 Qwen3-30B-A3B layers", layers=4).shrunk(tiny)
