@@ -115,6 +115,7 @@ def test_refusals_change_nothing():
     for model, message in [
         (broken, "left it as it was.*no_such_method"),
         (writing, "left it as it was"),
+        (small("big_bird"), r"changes bert.*attention\.self"),  # for one that takes short inputs
         (differing, "different models"),
     ]:
         before = copy.deepcopy(model)

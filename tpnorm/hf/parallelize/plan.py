@@ -222,13 +222,14 @@ class _Planner:
 
 def _plan_with(twin: Twin, ranks: int) -> Plan:
     def state() -> set[tuple[str, int, int]]:
-        return {(name, id(p), version_of(p)) for name, p in twin.model.named_parameters()}
+        modules = {(name, id(module), 0) for name, module in twin.model.named_modules()}
+        return modules | {(name, id(p), version_of(p)) for name, p in twin.model.named_parameters()}
 
     planner, before = _Planner(twin, ranks), state()
     planner.find_experts()
     planner.run()
     if changed := {name for name, *_ in before ^ state()}:
-        raise ValueError(f"its forward changes the parameter {min(changed)}")
+        raise ValueError(f"its forward changes {min(changed)}")
     planner.plan.layers = layers = [layer for layer in planner.layers if layer in planner.ran]
     if not layers:
         raise ValueError("it runs no ModuleList of layers")
