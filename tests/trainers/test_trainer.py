@@ -162,18 +162,22 @@ def test_replicas_start_from_the_first_ones_weights(tmp_path):
         assert_replicated(weight)
 
 
-@pytest.mark.gpu
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("kind", KINDS)
 def test_all_ranks_skip_a_step_that_overflows_on_one(kind, tmp_path):
     source = runs.save_model(tmp_path / "model")
     model = tpnorm.parallelize(builders.load_peer(source), tp_group(kind))
-    before, shard = tpnorm.full_state_dict(model), model.model.layers[0].mlp.up_proj.weight
-    if dist.get_rank():
-        shard.register_hook(lambda grad: grad * torch.inf)
+    before = tpnorm.full_state_dict(model)
     with runs.launched():
         trainer_class = tpnorm.parallel_trainer(transformers.Trainer)
-        _trainer(trainer_class, model, tmp_path, source, fp16=True).train()
+        trainer = _trainer(trainer_class, model, tmp_path, source, fp16=True)
+        if DEVICE == "cpu":  # where accelerate makes no scaler
+            trainer.accelerator.native_amp = True
+            trainer.accelerator.scaler = torch.amp.GradScaler("cpu")
+        if dist.get_rank():  # only now, since the trainer's `model.to` drops a DTensor's hooks
+            model.model.layers[0].mlp.up_proj.weight.register_hook(lambda grad: grad * torch.inf)
+        trainer.train()
+    assert trainer.accelerator.scaler.get_scale() == 2 ** (16 - 3)
     assert_same(tpnorm.full_state_dict(model), before, 0)
 
 
@@ -203,6 +207,7 @@ def test_what_would_be_wrong_is_refused(tmp_path):
             ({"tp_size": None}, "pass tp_size"),
             ({"tp_size": 3}, "does not divide the 2 processes"),
             ({"use_liger_kernel": True}, "does not take use_liger_kernel"),
+            ({"optim": "adafactor"}, "use an elementwise optimizer"),
             ({"train_sampling_strategy": "batch_rebalance"}, "different batches"),
         ]:
             with pytest.raises(ValueError, match=message):

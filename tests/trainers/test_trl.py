@@ -58,8 +58,6 @@ def test_an_adapter_is_saved_and_resumed(kind, tmp_path):
         model, is_plain = builders.load_peer(source), trainer_class is trl.SFTTrainer
         if kind == "group" and not is_plain:
             tpnorm.parallelize(model, tp_group(kind))
-        elif kind == "group":
-            model.to(DEVICE)  # where PEFT draws the adapter
         folder = tmp_path / f"{is_plain}-{bool(checkpoint)}"
         config = runs.arguments(trl.SFTConfig, folder, save_strategy="steps", save_steps=2)
         trainer = trainer_class(model, config, train_dataset=data, peft_config=_lora())

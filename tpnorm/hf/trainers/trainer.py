@@ -106,6 +106,11 @@ class ParallelTrainer(Trainer):
                 "LOMO updates during backward, before the ranks have summed their gradients: "
                 "use an optimizer such as AdamW"
             )
+        if self.args.optim == "adafactor":
+            raise ValueError(
+                "transformers' Adafactor averages over whole rows and columns, but a rank holds "
+                "shards: use an elementwise optimizer such as AdamW"
+            )
         ranks = dist.get_world_size() if dist.is_initialized() else int(os.getenv("WORLD_SIZE", 1))
         if self.args.world_size != ranks:
             raise ValueError(
