@@ -8,6 +8,7 @@ of `generate`, where the plain model can generate. Each verdict is printed as so
 
 import argparse
 import collections
+import copy
 import time
 import warnings
 from contextlib import suppress
@@ -24,20 +25,22 @@ from benchmarks.families.tiny import Results, generated_logits, tiny_batch, tiny
 from tpnorm.hf.parallelize.plan import NOT_RUN
 
 TOLERANCE = 1e-3
+LENGTH = 71  # beyond the input that `parallelize` tries, and beyond a chunk of DeltaNet
 
 
 def judge(family: str, mesh: Any) -> tuple[str, str]:
     """Return what became of the family on this rank, and the details."""
-    batch = tiny_batch("cpu") | {"use_cache": False}
+    batch = tiny_batch("cpu", length=LENGTH) | {"use_cache": False}
     try:
         model = tiny_model(family)
-        expected = Results(model, batch)
+        plain = copy.deepcopy(model)  # some models change themselves as they run
+        expected = Results(plain, batch)
         if not all(tensor.isfinite().all() for tensor in expected.values()):
             raise ValueError("its results are not finite")
     except Exception as failure:
         return "does not build", repr(failure)
     with suppress(Exception):
-        expected["generated"] = generated_logits(model)
+        expected["generated"] = generated_logits(plain)
     try:
         tpnorm.parallelize(model, mesh)
     except ValueError as refusal:

@@ -21,12 +21,13 @@ _SIZES = {
     "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
     "expert_ffn_hidden_size moe_shared_expert_intermediate_size": 24,
     "num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads "
-    "attention_heads linear_num_value_heads swa_num_attention_heads": 4,
+    "attention_heads linear_num_value_heads linear_num_heads swa_num_attention_heads": 4,
     "num_key_value_heads num_kv_heads num_global_key_value_heads linear_num_key_heads "
     "swa_num_key_value_heads": 2,
     "head_dim global_head_dim linear_key_head_dim linear_value_head_dim v_head_dim swa_head_dim "
-    "qk_rope_head_dim qk_nope_head_dim hidden_size_per_layer_input dim_head d_head": 8,
+    "qk_rope_head_dim qk_nope_head_dim hidden_size_per_layer_input dim_head d_head linear_head_dim": 8,
     "kv_lora_rank q_lora_rank": 16,
+    "index_topk indexer_budget": 8,  # sparse attention drops no key of `parallelize`'s own input
     "num_experts num_local_experts n_routed_experts moe_num_experts": 4,
     "num_experts_per_tok moe_k moe_topk top_k_experts": 2,
     "n_group topk_group first_k_dense_replace num_dense_layers": 1,
@@ -34,7 +35,8 @@ _SIZES = {
     "sliding_window rotary_dim": 4,
     "num_kv_shared_layers": 0,
     "mamba_n_heads mamba_num_heads": 8,
-    "mamba_d_head mamba_head_dim mamba_d_state ssm_state_size mamba_chunk_size": 8,
+    "mamba_d_head mamba_head_dim mamba_d_state state_size ssm_state_size": 8,
+    "chunk_size mamba_chunk_size": 8,
     "mamba_d_ssm": 64,
     "mamba_n_groups n_groups": 1,
     "bos_token_id": 1,
@@ -42,13 +44,25 @@ _SIZES = {
     "pad_token_id": 0,
 }
 _BY_NAME = {name: size for names, size in _SIZES.items() for name in names.split()}
+_MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
 # What some families need besides, for their sizes to fit each other.
 _BY_FAMILY: dict[str, dict[str, Any]] = {
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _MROPE}},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0, "kv_n_heads": 2}},
     "dots1": {"n_shared_experts": 1},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
+    "qwen4_exp_text": {
+        "indexer_n_heads": 4,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 8,
+        "indexer_compress_ratio": 2,
+    },
     "xmod": {"default_language": "en_XX"},
+    "zamba": {"layers_block_type": ["mamba", "hybrid"] * 2},
     "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
+    "zaya": {"num_experts_per_tok": 1},
 }
 
 
