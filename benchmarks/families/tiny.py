@@ -25,7 +25,8 @@ _SIZES = {
     "num_key_value_heads num_kv_heads num_global_key_value_heads linear_num_key_heads "
     "swa_num_key_value_heads": 2,
     "head_dim global_head_dim linear_key_head_dim linear_value_head_dim v_head_dim swa_head_dim "
-    "qk_rope_head_dim qk_nope_head_dim hidden_size_per_layer_input dim_head d_head linear_head_dim": 8,
+    "qk_rope_head_dim qk_nope_head_dim hidden_size_per_layer_input dim_head d_head "
+    "linear_head_dim": 8,
     "kv_lora_rank q_lora_rank": 16,
     "index_topk indexer_budget": 8,  # sparse attention drops no key of `parallelize`'s own input
     "num_experts num_local_experts n_routed_experts moe_num_experts": 4,
