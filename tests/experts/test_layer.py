@@ -290,6 +290,37 @@ def test_a_reentrant_checkpoint_cannot_lose_the_balancing_loss(without_interpret
         routing.balancing_loss()
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recomputation_belongs_only_to_a_recording_that_it_opens(reentrant, without_interpreter):
+    layer, x = build(), randn(6, 2, HIDDEN).requires_grad_()
+
+    def loss(x):
+        with tpnorm.record_routing(layer) as routing:
+            out = layer(x)
+        return out.sum() + routing.balancing_loss()
+
+    loss(x).backward()
+    want = tpnorm.full_grads(layer)
+    layer.zero_grad()
+    with tpnorm.record_routing(layer) as outer:
+        checkpoint(loss, x, use_reentrant=reentrant).backward()
+    assert_same(tpnorm.full_grads(layer), want)
+    assert len(outer.tokens_per_expert()) == 1
+
+
+def test_more_calls_in_one_recording_compile_no_more(without_interpreter):
+    graphs, layer, inputs = [], build(), randn(4, 6, HIDDEN)
+    torch.compiler.reset()
+    run = torch.compile(layer, backend=lambda g, _: graphs.append(g) or g, fullgraph=True)
+    loads = []
+    for call in (layer, run):
+        with torch.no_grad(), tpnorm.record_routing(layer) as routing:
+            for x in inputs:
+                call(x.clone())
+        loads.append(routing.tokens_per_expert())
+    assert len(graphs) <= 2 and torch.equal(*loads)
+
+
 def test_bad_arguments():
     for options, message in [
         ({"top_k": 6}, "top_k=6 is more than num_experts=5"),

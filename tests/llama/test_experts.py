@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
+from torch.utils.checkpoint import checkpoint
 
 import tpnorm
 from tests import builders
@@ -138,6 +139,20 @@ def test_the_parts_give_the_loss_of_the_whole(sparse):
     for index in range(3):
         x, residual = model.run_layers(x, residual, prepared, layers=slice(index, index + 1))
     assert_same(model.read_out(x, residual, prepared).loss, model(ids, **rest).loss)
+
+
+def test_a_checkpoint_of_your_own_cannot_lose_the_balancing_loss(sparse, without_interpreter):
+    model, (ids, rest) = _load(sparse, "olmoe"), batch(259, DEVICE)
+    want, zero = _step(model), torch.zeros((), device=DEVICE, requires_grad=True)
+    for reentrant in (False, True):
+        model.zero_grad()
+        loss = checkpoint(lambda z: model(ids, **rest).loss + z, zero, use_reentrant=reentrant)
+        loss.backward()
+        assert_same({"loss": loss.detach(), **tpnorm.full_grads(model)}, want)
+    prepared = model.prepare(ids, **rest)
+    hidden = checkpoint(model.run_layers, model.embed(prepared), None, prepared, use_reentrant=True)
+    with pytest.raises(ValueError, match="use_reentrant=False"):
+        model.read_out(*hidden, prepared)
 
 
 @pytest.mark.ranks(2)

@@ -24,6 +24,7 @@ class RoutedCall:
         self.had_grad_enabled = torch.is_grad_enabled()
         self.parts: list[tuple[Any, Tensor, Tensor]] = []
         self.row_length: int | None = None  # of the `input_ids`, if a decoder made the call
+        self.earlier: RoutedCall | None = None  # the call before it in a `_Log`
 
     def places(self, device: torch.device) -> Tensor:
         """Number the tokens, so that a part that is cut from the numbers shows which it has."""
@@ -65,23 +66,45 @@ def _sum_over_cp_group(calls: list[RoutedCall]) -> None:
                 of_group[index].totals_of_rows = piece.view_as(own[index])
 
 
+class _Log:
+    """The calls of one module in one block of `record_routing`.
+
+    They form a chain, since code that appends to a list is compiled again for each of its lengths.
+    """
+
+    def __init__(self, backward_pass: int | None) -> None:
+        # A checkpoint's recomputation belongs to a recording only if it has opened that itself.
+        self.backward_pass = backward_pass
+        self.latest: RoutedCall | None = None
+
+    def add(self, call: RoutedCall) -> None:
+        call.earlier, self.latest = self.latest, call
+
+    def finished_calls(self) -> list[RoutedCall]:
+        calls, call = [], self.latest
+        while call is not None:
+            calls.append(call)
+            call = call.earlier
+        return [call for call in reversed(calls) if call.parts]
+
+
 class Recorded(nn.Module):
     """A module with a router, whose calls `record_routing` can collect."""
 
-    _calls: list[RoutedCall] | None = None  # a list while it is being recorded
+    _log: _Log | None = None  # of the innermost open recording
     _was_recorded = False
     _unrecorded: RoutedCall | None = None
 
     def _begin_record(self, shape: list[int], seq_dim: int, cp: Group) -> RoutedCall | None:
         """Return where this call is to put its results, or None if nothing wants them."""
         if not torch.compiler.is_compiling():
-            if self._calls is None or running_backward() is not None:  # as in a recomputation
+            if self._log is None or self._log.backward_pass != running_backward():
                 return None
         elif not self._was_recorded:
             return None
         call = RoutedCall(shape, seq_dim, cp)
-        if self._calls is not None:
-            self._calls.append(call)
+        if self._log is not None:
+            self._log.add(call)
         else:
             # A checkpoint runs compiled code again after the recording has ended, and that code
             # must save the same tensors. So it must have the same outputs.
@@ -90,7 +113,7 @@ class Recorded(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
-        return state | {"_calls": None, "_unrecorded": None}
+        return state | {"_log": None, "_unrecorded": None}
 
 
 class Routing:
@@ -115,6 +138,11 @@ class Routing:
         """Have `chosen_experts` arrange these calls' tokens as a decoder's `input_ids` are."""
         for call in self._calls or ():
             call.row_length = length
+
+    def require_graph(self, model: nn.Module) -> None:
+        """Have `balancing_loss` raise if `model` trains, but one of these calls made no graph."""
+        if not all([call.had_grad_enabled for call in self._calls or ()]):
+            self._lacks_graph = any([parameter.requires_grad for parameter in model.parameters()])
 
     def _recorded(self) -> list[RoutedCall]:
         if self._calls is None:
@@ -177,7 +205,7 @@ class Routing:
 
 def is_recorded(model: nn.Module) -> bool:
     """Whether `record_routing` is collecting the calls of any module in `model`."""
-    return any([isinstance(m, Recorded) and m._calls is not None for m in model.modules()])
+    return any([isinstance(m, Recorded) and m._log is not None for m in model.modules()])
 
 
 @contextmanager
@@ -186,20 +214,21 @@ def record_routing(model: nn.Module) -> Iterator[Routing]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
     layers = [module for module in model.modules() if isinstance(module, Recorded)]
-    routing, outer, records_graph = Routing(), [], torch.is_grad_enabled()
-    for layer in layers:
-        outer.append(layer._calls)
-        layer._calls, layer._was_recorded, layer._unrecorded = [], True, None
+    backward_pass = None if torch.compiler.is_compiling() else running_backward()
+    routing, records_graph = Routing(), torch.is_grad_enabled()
+    logs = [(layer, _Log(backward_pass), layer._log) for layer in layers]
+    for layer, log, _ in logs:
+        layer._log, layer._was_recorded, layer._unrecorded = log, True, None
     try:
         yield routing
     finally:
         routing._calls = []
-        for index, layer in enumerate(layers):
-            calls = [call for call in layer._calls or () if call.parts]
-            routing._calls += calls
-            layer._calls = None if outer[index] is None else outer[index] + calls  # type: ignore[operator]
-            if records_graph and not all([call.had_grad_enabled for call in calls]):
-                routing._lacks_graph = routing._lacks_graph or any(
-                    [parameter.requires_grad for parameter in model.parameters()]
-                )
+        for layer, log, outer in logs:
+            layer._log = outer
+            for call in log.finished_calls():
+                routing._calls.append(call)
+                if outer is not None and outer.backward_pass == backward_pass:
+                    outer.add(call)
+    if records_graph:
+        routing.require_graph(model)
     _sum_over_cp_group(routing._calls)  # here, so that one rank can read the results alone

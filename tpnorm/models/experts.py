@@ -66,6 +66,7 @@ def recording(model: Any, batch: Batch, layers: slice) -> Iterator[None]:
         yield
     routing.set_row_length(batch.length)
     if balances:
+        routing.require_graph(model)  # a reentrant checkpoint may be around these layers alone
         batch.routings[layers.start, layers.stop, layers.step] = routing
 
 
