@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
+from torch.utils.module_tracker import ModuleTracker
 
 import tpnorm
 from tests.experts.reference import FFN, HIDDEN, balancing_loss, build, float64_leaves, mixture
@@ -212,6 +213,23 @@ def test_fsdp2(kind, experts):
 
 
 @pytest.mark.ranks(2)
+def test_fsdp2_refuses_a_backward_of_the_balancing_loss_alone():
+    layer = fully_shard(build(), mesh=grid(2)["dp"])
+    with tpnorm.record_routing(layer) as routing:
+        layer(randn(4, HIDDEN))
+    with pytest.raises(RuntimeError, match="call backward once"):
+        routing.balancing_loss().backward()
+
+
+@pytest.mark.ranks(2)
+def test_hooks_on_all_modules_change_nothing():
+    tensors, blocks = batch_of(2), two_blocks(tp_group("group"))
+    want = step(blocks, in_a_row(blocks), *tensors)
+    with ModuleTracker():  # as in torch's FLOP counter and memory tracker
+        assert_same(step(blocks, in_a_row(blocks), *tensors), want)
+
+
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("interleaves", [False, True])
 def test_main_grad_adds_up_in_float32(interleaves):
     tensors, group = batch_of(2), tp_group("group")
@@ -342,11 +360,15 @@ def test_bad_arguments():
 
 
 @pytest.mark.ranks(2)
-def test_ranks_that_replay_other_experts_are_refused():
+def test_ranks_that_would_route_differently_are_refused():
     layer = build(tp_group("group"))
     experts = torch.full((4, 2), dist.get_rank(), device=DEVICE)
     with pytest.raises((ValueError, RuntimeError), match="experts"):
         layer(randn(2, HIDDEN), experts=experts)
+    torch.manual_seed(dist.get_rank())
+    layer.reset_parameters()
+    with pytest.raises(ValueError, match="router.weight .* seeded differently"):
+        layer(randn(2, HIDDEN))
 
 
 @pytest.mark.gpu

@@ -13,7 +13,7 @@ from tpnorm.fused.experts.autograd import MixtureCall, mixture
 from tpnorm.fused.experts.shared import SharedExpert, SharedWeights
 from tpnorm.fused.matmul import Matmul, matmul_dtype
 from tpnorm.kernels.spec import ExpertsSpec, GatedSpec, RouterSpec
-from tpnorm.layers.base import ParallelModule, check_options, is_plain
+from tpnorm.layers.base import ParallelModule, check_options
 from tpnorm.layers.expert_weights import ExpertsDown, ExpertsGateUp, GateWeight
 from tpnorm.layers.linear import (
     ColumnParallelLinear,
@@ -34,6 +34,7 @@ from tpnorm.parallel.guard import check_equal_shards, check_replicated, guard_fo
 from tpnorm.parallel.parameters import operand
 from tpnorm.parallel.pipelining import in_input_pass
 from tpnorm.parallel.reduction import stand_ins
+from tpnorm.torch_internals import FSDP_MARK, has_own_hooks
 
 
 class MixtureOfExperts(Recorded, Sublayer, ParallelModule):
@@ -223,6 +224,7 @@ class MixtureOfExperts(Recorded, Sublayer, ParallelModule):
             given=None if experts is None else experts.reshape(-1, self.top_k),
             real=None if real is None else real.reshape(-1),
             saves=checks.records_grad(x.tensor, router, *tensors),
+            under_fsdp=FSDP_MARK in self.__dict__,
         )
         arguments = (x.tensor, router, None, call, *tensors, *x.sources)
         results = mixture(*arguments) if x.around is None else x.around(mixture, *arguments)
@@ -249,7 +251,9 @@ class MixtureOfExperts(Recorded, Sublayer, ParallelModule):
             kinds["shared"] = SwiGLUMLP
             kinds |= {"shared.gate_up": ColumnParallelLinear, "shared.down": RowParallelLinear}
         for name, kind in kinds.items():
-            if not is_plain(self.get_submodule(name), kind):
+            child = self.get_submodule(name)
+            is_replaced = not isinstance(child, kind) or type(child).forward is not kind.forward
+            if is_replaced or has_own_hooks(child):  # a FLOP counter's global hooks may stay
                 raise ValueError(
                     f"MixtureOfExperts computes with the weights of its `{name}`, and never calls "
                     "it. So put any hook, wrapper or FSDP2 unit on the MixtureOfExperts itself"

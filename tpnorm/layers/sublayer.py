@@ -150,7 +150,8 @@ def is_plain_column(module: Any) -> bool:
 
 def is_plain_row(module: Any) -> bool:
     """Tell whether `module` multiplies an `Activation` and reduces it, unseen by other code."""
-    return is_plain(module, RowParallelLinear) or is_plain(module, ExpertsDown)
+    # The experts' `down` can take nothing else, and `MixtureOfExperts` refuses hooks on it.
+    return is_plain(module, RowParallelLinear) or isinstance(module, ExpertsDown)
 
 
 def _column_in(sublayer: Sublayer) -> ColumnParallelLinear:

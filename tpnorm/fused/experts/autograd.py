@@ -48,6 +48,7 @@ class MixtureCall(NamedTuple):
     given: Tensor | None  # the caller's choice of experts
     real: Tensor | None  # false for the tokens that the totals leave out
     saves: bool  # whether a backward may follow
+    under_fsdp: bool
 
 
 class _Parameters(NamedTuple):
@@ -144,6 +145,11 @@ class Mixture(torch.autograd.Function):
     def backward(ctx: Any, dout: Any, dtotals: Any, *_: Any) -> tuple[Tensor | None, ...]:
         refuse_double_backward("MixtureOfExperts")
         call: MixtureCall = ctx.call
+        if dout is None and call.under_fsdp:
+            raise RuntimeError(
+                "FSDP2 gathers weights and reduces gradients only in a backward through a unit's "
+                "output: add the balancing loss to the model's loss, and call backward once"
+            )
         if ctx.prefetched is None:
             tensors, gathering = Mixture.start_gather(ctx, dout)
         else:
