@@ -298,6 +298,13 @@ def test_no_tokens():
     assert not any(parameter.grad.any() for parameter in layer.parameters())
 
 
+def test_shapes_on_the_meta_device():
+    layer = tpnorm.MixtureOfExperts(HIDDEN, FFN, 5, 2, device="meta", **EVERYTHING)
+    x = torch.empty(6, 2, HIDDEN, device="meta", requires_grad=True)
+    layer(x).sum().backward()
+    assert all(leaf.grad.shape == leaf.shape for leaf in (x, *layer.parameters()))
+
+
 def test_a_reentrant_checkpoint_cannot_lose_the_balancing_loss(without_interpreter):
     layer = build()
     with tpnorm.record_routing(layer) as routing:

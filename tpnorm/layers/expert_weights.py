@@ -16,6 +16,7 @@ from tpnorm.layers.linear import LinearOptions, placement_of
 from tpnorm.layers.lora import LowRank
 from tpnorm.layers.uneven import MayBeEmpty
 from tpnorm.ops.backend import compute_dtype
+from tpnorm.ops.router.api import without_autocast
 from tpnorm.parallel.layout import Layout
 from tpnorm.parallel.parameters import add_parameter, init_random, operand
 from tpnorm.parallel.reduction import stand_ins
@@ -90,7 +91,7 @@ class GateWeight(_Weight):
         self._check_frozen(weight)
         wide = compute_dtype(weight.dtype)
         a, b = self.lora.matrices()
-        with torch.autocast(matrix.device.type, enabled=False):
+        with without_autocast(matrix):
             return torch.addmm(matrix.to(wide), b.to(wide), a.to(wide)), wide
 
 

@@ -47,6 +47,11 @@ def _rows(spec: ExpertsSpec) -> Any:
     return kernel_module("expert_rows") if spec.triton else reference
 
 
+def _has_values(buffer: Tensor) -> bool:
+    """Tell whether a buffer of rows has any, and is not on the meta device."""
+    return buffer.shape[0] > 0 and not buffer.is_meta
+
+
 def _room_for(pairs: int, experts: int) -> int:
     """Return the most rows that `pairs` can take up, when each of `experts` pads its own."""
     padded = pairs + torch.sym_min(experts, pairs) * (EXPERT_ROWS - 1)
@@ -102,7 +107,7 @@ def up(
         raise ValueError(f"tokens * top_k must stay below 2**31, got {chosen.numel()}")
     out = _allocate_activations(spec, x, chosen, weights, weight, bias, saves)
     out.rows.pair_row.fill_(-1)
-    if not len(out.inner):
+    if not _has_values(out.inner):
         return out
     # A radix sort makes one pass for each byte of its keys.
     narrow = torch.uint8 if spec.experts < 256 else torch.int32
@@ -127,9 +132,9 @@ def _allocate_tokens(spec: ExpertsSpec, rows: Dispatch, values: Tensor, weight: 
 def to_tokens(spec: ExpertsSpec, rows: Dispatch, values: Tensor, weight: Tensor) -> Tensor:
     """Return each token's sum of `values[row] @ weight[expert].T`: down, or gate_up's dgrad."""
     out = _allocate_tokens(spec, rows, values, weight)
-    if not len(values):
+    if not _has_values(values):
         return out.zero_()
-    products = values.new_empty((len(values), weight.shape[1]))
+    products = values.new_empty((values.shape[0], weight.shape[1]))
     _matmuls(spec).matmul(rows, values, weight, products, gather=False)
     _rows(spec).sum_rows(rows, products, out)
     return out
@@ -143,7 +148,7 @@ def _allocate_rows(spec: ExpertsSpec, rows: Dispatch, tokens: Tensor, weight: Te
 def to_rows(spec: ExpertsSpec, rows: Dispatch, tokens: Tensor, weight: Tensor) -> Tensor:
     """Return each row's `tokens[token] @ weight[expert].T`, which is down's dgrad."""
     out = _allocate_rows(spec, rows, tokens, weight)
-    if len(out):
+    if _has_values(out):
         _matmuls(spec).matmul(rows, tokens.contiguous(), weight, out, gather=True)
     return out
 
@@ -172,7 +177,7 @@ def gate_backward(
     """Differentiate the activation. It needs the last three if `gate_up` lacks any rows."""
     grads = _allocate_gate_grads(spec, rows, dinner, with_inner)
     grads.dweights.zero_()
-    if not len(dinner):
+    if not _has_values(dinner):
         return grads
     if len(gate_up) < len(dinner):
         operands = _contiguous(x), weight, _contiguous(bias)
@@ -206,7 +211,7 @@ def wgrad(
 ) -> Tensor:
     """Return each expert's `tokens[its tokens].T @ values[its rows]`, or the transpose of that."""
     out = _allocate_wgrad(spec, rows, tokens, values, dtype, transposed)
-    if not len(values):
+    if not _has_values(values):
         return out.zero_()
     target = out.mT if transposed else out
     _matmuls(spec).wgrad(rows, tokens.contiguous(), values, target, accumulate=False)
@@ -217,7 +222,7 @@ def add_wgrad_(
     spec: ExpertsSpec, rows: Dispatch, tokens: Tensor, values: Tensor, total: Tensor
 ) -> None:
     """Add what `wgrad` gives to `total`, which may be a transposed view, in eager code."""
-    if len(values):
+    if _has_values(values):
         _matmuls(spec).wgrad(rows, tokens.contiguous(), values, total, accumulate=True)
 
 

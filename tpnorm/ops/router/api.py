@@ -1,5 +1,6 @@
 """The steps of a router, forward and backward. They record no graph, and check no argument."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -15,6 +16,13 @@ def _path(spec: RouterSpec) -> Any:
     return kernel_module("router") if spec.triton else reference
 
 
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    """Return a block in which autocast is off for the device of `x`."""
+    kind = x.device.type
+    is_on = kind != "meta" and torch.is_autocast_enabled(kind)
+    return torch.autocast(kind, enabled=False) if is_on else nullcontext()  # to save host time
+
+
 def _allocate_product(a: Tensor, b: Tensor) -> Tensor:
     return a.new_empty((a.shape[0], b.shape[1]), dtype=compute_dtype(a.dtype))
 
@@ -23,7 +31,7 @@ def _allocate_product(a: Tensor, b: Tensor) -> Tensor:
 def wide_matmul(a: Tensor, b: Tensor) -> Tensor:
     """Return `a @ b` in float32 or wider, with no operand rounded, whatever autocast says."""
     wide = compute_dtype(a.dtype)
-    with torch.autocast(a.device.type, enabled=False):
+    with without_autocast(a):
         if a.is_cuda and a.dtype is b.dtype and a.dtype is not wide:
             return torch.mm(a, b, out_dtype=wide)  # products of 16-bit values are exact in float32
         return a.to(wide) @ b.to(wide)
