@@ -118,8 +118,9 @@ class StackedWeight(MayBeEmpty, _Weight):
         if self.lora is not None:
             self._check_frozen(weight)
             a, b = self.lora.matrices()
-            factors = torch.cat([a, b.mT], 2).to(dtype)
-            return LoraStack(dtype, self.takes_tokens, operand(weight), factors), factors
+            factors = torch.cat([a.flatten(), b.flatten()]).to(dtype)
+            stack = LoraStack(dtype, self.takes_tokens, operand(weight), factors, self.lora.rank)
+            return stack, factors
         if self._sharding.main_grad and weight.requires_grad and torch.is_grad_enabled():
             check_main_grad(self, weight)
             return MainGradStack(dtype, self.takes_tokens, weight), weight

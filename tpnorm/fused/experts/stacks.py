@@ -46,16 +46,19 @@ class MainGradStack(Stack):
 
 
 class LoraStack(Stack):
-    """The matrices are `frozen + b @ a`, as in PEFT, and `factors`, which is `[a | b.T]`, trains.
+    """The matrices are `frozen + b @ a`, as in PEFT, and `factors` trains.
 
     That sum is made anew for backward, since saving it would double the memory of the weights.
+
+    `factors` is a and b flattened into one vector, so that their gradients have the usual strides
+    even on a rank with no expert. Else DTensor would start an all-gather on that rank alone.
     """
 
     def __init__(
-        self, dtype: torch.dtype, takes_tokens: bool, frozen: Tensor, factors: Tensor
+        self, dtype: torch.dtype, takes_tokens: bool, frozen: Tensor, factors: Tensor, rank: int
     ) -> None:
         super().__init__(dtype, takes_tokens)
-        self.frozen, self.factors = frozen, factors.detach()
+        self.frozen, self.factors, self.rank = frozen, factors.detach(), rank
         self._version_in_forward = self._frozen_version()
 
     def _frozen_version(self) -> int | None:
@@ -64,17 +67,19 @@ class LoraStack(Stack):
         return version_of(self.frozen)
 
     def _split(self) -> tuple[Tensor, Tensor]:
-        width = self.frozen.shape[2]
-        return self.factors[..., :width], self.factors[..., width:]
+        (experts, rows, columns), rank = unwrap(self.frozen).shape, self.rank
+        a, b = self.factors.split([experts * rank * columns, experts * rows * rank])
+        return a.view(experts, rank, columns), b.view(experts, rows, rank)
 
     def matrices(self, weight: Tensor) -> Tensor:
         then, now = self._version_in_forward, self._frozen_version()
         if then is not None and now is not None and then != now:
             raise RuntimeError("the weight under an adapter was changed in place before backward")
-        a, b_transposed = self._split()
-        return cast(torch.baddbmm(super().matrices(self.frozen), b_transposed.mT, a), self.dtype)
+        a, b = self._split()
+        return cast(torch.baddbmm(super().matrices(self.frozen), b, a), self.dtype)
 
     def wgrad(self, operands: Operands, weight: Description) -> Tensor:
-        a, b_transposed = self._split()
+        a, b = self._split()
         dweight = steps.wgrad(*operands, self.dtype, self.takes_tokens)
-        return cast(torch.cat([b_transposed @ dweight, a @ dweight.mT], 2), self.dtype)
+        da, db = b.mT @ dweight, dweight @ a.mT
+        return cast(torch.cat([da.flatten(), db.flatten()]), self.dtype)
