@@ -374,7 +374,7 @@ def test_ranks_that_would_route_differently_are_refused():
         layer(randn(2, HIDDEN), experts=experts)
     torch.manual_seed(dist.get_rank())
     layer.reset_parameters()
-    with pytest.raises(ValueError, match="router.weight .* seeded differently"):
+    with pytest.raises(ValueError, match=r"router.weight .* seeded differently"):
         layer(randn(2, HIDDEN))
 
 

@@ -307,17 +307,17 @@ def _read_pairs(
             shapes[name] = {"A": (inner, named.linear.in_features), "B": (rows, inner)}
     pairs: dict[str, dict[str, Tensor]] = {}
     for key, stored in _open_weights(path, stack).items():
-        name = pretrained.language_model_name(key.removeprefix(_PREFIX))
-        if name is None:  # a vision tower has no part in the results for text
+        in_model = pretrained.language_model_name(key.removeprefix(_PREFIX))
+        if in_model is None:  # a vision tower has no part in the results for text
             continue
-        if name in tables:  # from PEFT's save_embedding_layers. Another stage may have it
-            if (table := tables[name]) is None or _is_unchanged(table, stored):
+        if in_model in tables:  # from PEFT's save_embedding_layers. Another stage may have it
+            if (table := tables[in_model]) is None or _is_unchanged(table, stored):
                 continue
             raise ValueError(
                 f"{key} in {path} differs from the model's, and an adapter here cannot change the "
                 "base: merge it with PEFT's merge_and_unload, and load that model"
             )
-        match = _PAIR.fullmatch(name)
+        match = _PAIR.fullmatch(in_model)
         if not match or (name := adapter_experts.projection_in(match[1], fields)) not in shapes:
             raise ValueError(f"{path} has {key}, which is no LoRA pair of a layer's linear")
         if adapter_experts.parameter_name(name) is None:

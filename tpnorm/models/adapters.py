@@ -38,7 +38,7 @@ _PROJECTIONS: dict[type[nn.Module], dict[str, tuple[str, ...]]] = {
     },
 }
 # The names that experts had before transformers stacked them, which PEFT still takes together.
-_UNSTACKED = {"gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3")], "down_proj": [("w2",)]}
+_UNSTACKED = {"gate_up_proj": [["gate_proj", "up_proj"], ["w1", "w3"]], "down_proj": [["w2"]]}
 
 
 class NamedLinear(NamedTuple):

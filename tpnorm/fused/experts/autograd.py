@@ -198,8 +198,8 @@ class Mixture(torch.autograd.Function):
         if shared is not None:
             dshared = shared.wgrads(x, dout, gate, of_shared, wanted.shared)
         of_sources = [None] * (len(needs) - _PARAMETERS)
-        dx = reducing.wait() if needs_dx else None
-        return dx, drouter, None, None, *dexperts, *dshared, *of_sources
+        own_dx = reducing.wait() if needs_dx else None
+        return own_dx, drouter, None, None, *dexperts, *dshared, *of_sources
 
 
 def _expert_wgrads(
