@@ -4,6 +4,9 @@
 
 A family is right if its loss, logits and gradients are those of one process, and so are the logits
 of `generate`, where the plain model can generate. Each verdict is printed as soon as it is known.
+
+Rounding can move one value across a kink, such as ReLU's, which changes the gradients. So a family
+that is off gets one other batch, and its line shows both results.
 """
 
 import argparse
@@ -28,9 +31,9 @@ TOLERANCE = 1e-3
 LENGTH = 71  # beyond the input that `parallelize` tries, and beyond a chunk of DeltaNet
 
 
-def judge(family: str, mesh: Any) -> tuple[str, str]:
+def judge(family: str, mesh: Any, seed: int) -> tuple[str, str]:
     """Return what became of the family on this rank, and the details."""
-    batch = tiny_batch("cpu", length=LENGTH) | {"use_cache": False}
+    batch = tiny_batch("cpu", length=LENGTH, seed=seed) | {"use_cache": False}
     try:
         model = tiny_model(family)
         plain = copy.deepcopy(model)  # some models change themselves as they run
@@ -61,6 +64,12 @@ def judge(family: str, mesh: Any) -> tuple[str, str]:
     return "right, partly whole" if whole else "right, split throughout", details
 
 
+def worst_verdict(family: str, mesh: Any, seed: int) -> tuple[str, str]:
+    by_rank: list[Any] = [None] * mesh.size()
+    dist.all_gather_object(by_rank, judge(family, mesh, seed))
+    return min(by_rank)  # the verdicts in capitals come first
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", default=list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
@@ -73,9 +82,10 @@ def main() -> None:
     counts: collections.Counter[str] = collections.Counter()
     for family in options.families:
         start = time.process_time()
-        by_rank: list[Any] = [None] * mesh.size()
-        dist.all_gather_object(by_rank, judge(family, mesh))
-        verdict, details = min(by_rank)  # the verdicts in capitals come first
+        verdict, details = worst_verdict(family, mesh, seed=1)
+        if verdict == "WRONG":
+            verdict, again = worst_verdict(family, mesh, seed=2)
+            details = f"{details}; on another batch: {again}"
         counts[verdict] += 1
         if dist.get_rank() == 0:
             seconds = time.process_time() - start

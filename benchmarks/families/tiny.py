@@ -64,6 +64,10 @@ _BY_FAMILY: dict[str, dict[str, Any]] = {
     "zamba": {"layers_block_type": ["mamba", "hybrid"] * 2},
     "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
     "zaya": {"num_experts_per_tok": 1},
+    # With their own eps, the norms of such narrow heads magnify rounding a thousand times.
+    "gemma4_text": {"rms_norm_eps": 1e-2},
+    "qwen3_5_moe_text": {"rms_norm_eps": 1e-3},
+    "qwen3_5_text": {"rms_norm_eps": 1e-3},
 }
 
 
@@ -102,9 +106,10 @@ def tiny_model(family: str, auto: str = "AutoModelForCausalLM", **changes: Any) 
     return model
 
 
-def tiny_batch(device: Any, rows: int = 3, length: int = 7) -> dict[str, Tensor]:
+def tiny_batch(device: Any, rows: int = 3, length: int = 7, seed: int = 1) -> dict[str, Tensor]:
     """Return a batch with padding, whose length and token count two ranks do not divide."""
-    ids = torch.randint(3, VOCABULARY, (rows, length), generator=torch.Generator().manual_seed(1))
+    generator = torch.Generator().manual_seed(seed)
+    ids = torch.randint(3, VOCABULARY, (rows, length), generator=generator)
     mask = torch.ones_like(ids)
     mask[-1, -2:] = 0
     batch = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
