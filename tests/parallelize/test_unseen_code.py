@@ -58,6 +58,11 @@ CHANGES = {
     "kept for later": ("mlp", _stashing, False),
     "a scale inside": ("mlp", lambda m, x: _mlp(m, x, lambda h: h * m.extra), True),
     "a scale outside": ("mlp", lambda m, x: _mlp(m, x * x, lambda h: h) * m.extra + x, True),
+    "a scale for other inputs": (
+        "mlp",
+        lambda m, x: _mlp(m, x, lambda h: h * m.extra if len(x) > 2 else h),
+        False,
+    ),
     "a rare clamp": ("mlp", lambda m, x: _mlp(m, x, lambda h: h.clamp(max=100)), True),
     "a half gradient": ("mlp", lambda m, x: _mlp(m, x, lambda h: (h + h.detach()) / 2), True),
     "mixed heads": ("self_attn", _mixed_heads, False),
@@ -75,7 +80,7 @@ def test_a_changed_module_gives_the_plain_results(change):
     model.model.layers[0].mlp.up_proj.weight.data *= 300  # so that the clamp matters
     module = model.model.layers[0].get_submodule(name)
     module.__class__ = type("Changed", (type(module),), {"forward": forward})
-    if "norm" not in name:
+    if change.startswith("a scale") or change == "shifted tokens":
         module.extra = nn.Parameter(torch.tensor(0.5))
     plain, parallel = pair(model, "group")
     assert list(parallel.whole_sublayers) == ([] if can_split else [f"model.layers.0.{name}"])

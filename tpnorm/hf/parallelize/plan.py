@@ -156,9 +156,18 @@ class _Planner:
         if flow is None:
             return None
         self.owners |= dict.fromkeys(free, module)
+        self._require_all_parameters(module, seen)
         if seen.observer.drops:
             self.plan.with_dropout.add(module)
         return self._first_exact(call, seen, flow)
+
+    def _require_all_parameters(self, module: nn.Module, seen: Run) -> None:
+        """Other inputs may use an idle parameter between the linears, where it needs a sum."""
+        # A layer's children are sublayers of their own, and experts are left out of the twin's run.
+        parts = [module] if module in self.layers else module.modules()
+        for part in (part for part in parts if part not in self.plan.experts):
+            if not seen.observer.parameters.issuperset(part.parameters(recurse=False)):
+                raise Unsplittable("it has a parameter that a short text does not use")
 
     def _first_exact(self, call: Call, seen: Run, flow: Dataflow) -> SublayerPlan:
         for cut in candidates(call.module, seen, flow, self.ranks):

@@ -38,7 +38,7 @@ def first_tensor(tree: Any) -> Tensor | None:
 
 
 class Observer(TorchFunctionMode):
-    """Notes which torch functions run, and turns dropout off so that runs can be compared.
+    """Notes torch's functions and the parameters they get, and turns dropout off for comparing.
 
     With the observer of the `original` run, it raises if a function gets an empty tensor that got
     none there. A wrong cut can leave no heads, and some kernels then end the process.
@@ -48,13 +48,17 @@ class Observer(TorchFunctionMode):
         super().__init__()
         self.original = original
         self.names: set[str] = set()
+        self.parameters: set[Tensor] = set()
         self.with_empty_tensors: set[str] = set()
         self.drops = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "").strip("_")
         self.names.add(name)
-        if any([isinstance(x, Tensor) and not x.numel() for x in (*args, *kwargs.values())]):
+        lists = [x if isinstance(x, list | tuple) else [x] for x in (*args, *kwargs.values())]
+        tensors = [x for entries in lists for x in entries if isinstance(x, Tensor)]
+        self.parameters.update([x for x in tensors if isinstance(x, nn.Parameter)])
+        if not all([x.numel() for x in tensors]):
             if self.original is not None and name not in self.original.with_empty_tensors:
                 raise ValueError(f"{name} got an empty tensor")
             self.with_empty_tensors.add(name)
