@@ -2,7 +2,7 @@
 
 torchrun --nproc-per-node 2 examples/sft.py HuggingFaceTB/SmolLM2-135M-Instruct runs/sft
 
-It needs `pip install trl`, and uses the CPU if there is no GPU. More ranks, in pairs, are replicas.
+It needs `pip install trl`, and a GPU for each rank or none. More ranks, in pairs, are replicas.
 """
 
 import sys
