@@ -125,7 +125,8 @@ def test_a_run_goes_on_from_an_exported_adapter(tmp_path, tiny, capsys):
     want = train(1, tmp_path / "unbroken", *flags, "--steps", 3)
     train(2, out, *flags, "--steps", 1, "--tp", 1)
     assert_same_run(train(1, out, *flags, "--steps", 3), want)
-    assert "--lora-from is unset, but was the adapter" in refusal(*tiny, *lora, "--out", out)
+    message = refusal(*tiny, *lora, "--out", out)
+    assert "--lora-from is unset, but was the adapter" in message and "targets" not in message
     flags += ["--out", tmp_path / "new"]
     assert "only one of the model and" in refusal(*flags, "--lora-targets", "q_proj")
     for more, message in (

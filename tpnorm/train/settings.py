@@ -86,6 +86,8 @@ def conflicts(
     if not tokens_conflict:
         flags.pop("data_field", None)
         flags.pop("data_weights", None)
+    if "lora_from" in flags:  # it has filled these in, with a name for each projection
+        flags.pop("lora_targets", None)
     if step <= min(_last_stable_step(saved), _last_stable_step(now)):  # no step so far differs
         flags = {name: change for name, change in flags.items() if name not in _DECAY_FLAGS}
 
