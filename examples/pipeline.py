@@ -83,6 +83,9 @@ def main() -> None:
     parser.add_argument("--tp", type=int, default=1)
     parser.add_argument("--schedule", choices=SCHEDULES, default="1f1b")
     args = parser.parse_args()
+    replicas, left_over = divmod(int(os.environ["WORLD_SIZE"]), args.pp * args.tp)
+    if left_over or ROWS % (replicas * MICRO_BATCHES):
+        parser.error("the number of ranks must be --pp times --tp, times 1, 2 or 4 replicas")
     device = torch.device("cpu")
     if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
@@ -90,12 +93,9 @@ def main() -> None:
         dist.init_process_group("nccl", device_id=device)
     else:
         dist.init_process_group("gloo")
-    shape = (args.pp, dist.get_world_size() // (args.pp * args.tp), args.tp)
+    shape, names = (args.pp, replicas, args.tp), ("pp", "dp", "tp")
     train(
-        args.out,
-        args.schedule,
-        init_device_mesh(device.type, shape, mesh_dim_names=("pp", "dp", "tp")),
-        device,
+        args.out, args.schedule, init_device_mesh(device.type, shape, mesh_dim_names=names), device
     )
     dist.destroy_process_group()
     gc.collect()  # frees the groups, whose gloo threads could otherwise abort Python's exit
