@@ -315,7 +315,14 @@ def test_a_bad_id_that_one_replica_finds_late_loses_no_step(tmp_path, tiny, larg
 def test_the_byte_tokenizer_is_not_taken_for_that_of_other_ids(tmp_path, capsys):
     np.save(tmp_path / "a.npy", IDS + 1000)
     flags = ["--model", "llama3-1b", "--data", str(tmp_path / "a.npy")]
-    with pytest.raises(ValueError, match="name the one that made it with --tokenizer"):
-        samples_of(*flags, "--export", tmp_path / "export")
+    text = FIXTURE / "text.txt"
+    for use in (
+        ["--export", tmp_path / "e"],
+        ["--eval-data", text],
+        [text, "--data-weights", 1, 1],
+    ):
+        with pytest.raises(ValueError, match="name the one that made it with --tokenizer"):
+            samples_of(*flags, *use)
+        samples_of(*flags, *use, "--tokenizer", "bytes")
     main([*flags, "--seq-len", "1000", "--preview"])
     assert f"[{IDS[0] + 1000}, {IDS[1] + 1000}, " in capsys.readouterr().out

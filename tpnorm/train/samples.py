@@ -35,20 +35,30 @@ def _map(source: Source, args: Namespace, files: list[Path], eval_fraction: floa
             f"{listed(others)} would be read as tokens, but is named as a mask, labels or an "
             "index are: leave it out, or rename it if it does hold tokens"
         )
-    samples = MappedCorpus(
+    return MappedCorpus(
         [token_files.open_token_file(file, args.data_dtype) for file in files],
         source.config.vocab_size,
         seq_len=args.seq_len,
         seed=args.seed,
         eval_fraction=eval_fraction,
     )
-    size = source.tokenizer.vocab_size
-    if args.export and args.tokenizer != "bytes" and samples.highest_id >= size:
-        raise ValueError(
-            f"--export would write a tokenizer of {size:,} tokens, but {listed(files)} has the id "
-            f"{samples.highest_id}: name the one that made it with --tokenizer, or else 'bytes'"
-        )
-    return samples
+
+
+def _check_tokenizer(source: Source, args: Namespace, samples: Samples) -> None:
+    """Refuse a tokenizer that cannot have made the token files, if the run has a use for it."""
+    parts = [*(samples.sources if isinstance(samples, Blend) else [samples]), samples.held_out]
+    mapped = [part for part in parts if isinstance(part, MappedCorpus)]
+    has_text = any(part is not None and part not in mapped for part in parts)
+    if args.tokenizer == "bytes" or not (has_text or args.export):
+        return
+    use = "the text would be read with" if has_text else "--export would write"
+    for part in mapped:
+        if part.highest_id >= (size := source.tokenizer.vocab_size):
+            raise ValueError(
+                f"{use} a tokenizer of {size:,} tokens, but "
+                f"{listed([file.path for file in part.files])} has the id {part.highest_id}: name "
+                "the one that made it with --tokenizer, or else 'bytes'"
+            )
 
 
 def _read(source: Source, args: Namespace, files: list[Path], eval_fraction: float) -> Samples:
@@ -149,7 +159,19 @@ def read_samples(source: Source, args: Namespace, commits: dict[str, str] | None
         said = "--data: left out %s. To read such a path, name it."
         logging.getLogger(__name__).warning(said, listed(unread))
     if args.eval_data is None:
-        return read_training(args.eval_fraction)
+        samples = read_training(args.eval_fraction)
+    else:
+        _check_held_out(args, training, held_out)
+        samples = read_training(0)
+        try:
+            samples.hold_out(_read(source, args, held_out, eval_fraction=0))
+        except ValueError as error:  # whose advice speaks of --data
+            raise ValueError(f"in --eval-data: {error}") from error
+    _check_tokenizer(source, args, samples)
+    return samples
+
+
+def _check_held_out(args: Namespace, training: list[Path], held_out: list[Path]) -> None:
     evaluated = {file.resolve() for file in held_out}
     # Only a file that both flags name outright is meant to be in both.
     meant = _named(args.data or []) & _named(args.eval_data)
@@ -158,12 +180,6 @@ def read_samples(source: Source, args: Namespace, commits: dict[str, str] | None
             f"--eval-data is not held out, since --data reads {listed(shared)} too. Name the "
             "files of each, or their splits with --data-split and --eval-split"
         )
-    samples = read_training(0)
-    try:
-        samples.hold_out(_read(source, args, held_out, eval_fraction=0))
-    except ValueError as error:  # whose advice speaks of --data
-        raise ValueError(f"in --eval-data: {error}") from error
-    return samples
 
 
 def _named(paths: list[Path]) -> set[Path]:
