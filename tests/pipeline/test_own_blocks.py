@@ -85,6 +85,21 @@ def test_micro_batches_of_pieces_of_sequences_are_refused(interleaves):
         schedule_of("v", stages, mesh, F.mse_loss).step(x, target=x)
 
 
+@pytest.mark.ranks(2)
+def test_a_stage_after_a_frozen_one_trains_or_is_refused():
+    """torch 2.11 makes every received tensor require a gradient, and later versions do not."""
+    mesh, x = grid(pp=1), randn(MICRO_BATCHES, 8, HIDDEN)
+    wholes, stages = _twins(None, seq_dim=1)
+    stages[0].requires_grad_(False)
+    try:
+        schedule_of("v", stages, mesh, F.mse_loss).step(x, target=x)
+    except RuntimeError as error:
+        assert "call requires_grad_() on their output" in str(error.__cause__)
+    else:
+        F.mse_loss(nn.Sequential(*wholes)(x), x).backward()
+        assert_same(tpnorm.full_grads(stages[1]), tpnorm.full_grads(wholes[1]))
+
+
 def _work(kind, prepare):
     """Count the matmuls and collectives of a step, after the one in which torch infers shapes."""
     mesh, batch = grid(pp=1), uneven_batch(length=2)  # a square micro-batch, too

@@ -132,6 +132,19 @@ def test_the_last_stage_gives_logits_without_labels(kind):
 
 
 @pytest.mark.ranks(2)
+def test_a_split_backward_trains_a_stage_after_frozen_ones():
+    mesh, batch = grid(pp=2), uneven_batch()
+    whole, stages = build("zero_bubble", mesh)
+    for model in (whole, *stages):
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(name.startswith(("layers.3.", "head.")))
+    step(schedule_of("zero_bubble", stages, mesh), batch)
+    whole(**batch).loss.backward()
+    if stages[1].stage.is_last:
+        assert_gradients(stages[1:], whole)
+
+
+@pytest.mark.ranks(2)
 def test_a_float32_residual_passes_between_stages_in_mixed_precision():
     mesh, policy = grid(pp=1, dp=2), {"param_dtype": torch.bfloat16, "reduce_dtype": torch.float32}
 

@@ -171,6 +171,9 @@ def after_stage(model: Any, _args: Any, kwargs: dict[str, Any], output: Tensor) 
     elif _drops(model):
         _skip_dropout(layers - layer_numbers(model.stage, layers).stop, ids)
         step.states[model.stage.index] = _generator(ids.device).get_state()
+    if call.has_backward and call.splits_backward and not model.stage.is_last:
+        # After a frozen stage, the next would have no input pass, in which to find its parameters.
+        return output if output.requires_grad else output.detach().requires_grad_()
     if _has_loss(model, kwargs) and kwargs["num_items_in_batch"] is step.targets:
         return output * len(call.all_kwargs)  # by torch's convention, their mean is the batch's
     return output

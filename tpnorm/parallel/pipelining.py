@@ -115,21 +115,30 @@ def in_input_pass(parameter: Any) -> Any:
     """
     if parameter is None or torch.compiler.is_compiling() or not parameter.requires_grad:
         return parameter
-    call = _split_call()
-    for received in () if call is None else call.inputs:
-        if isinstance(received, Tensor) and received.requires_grad:
-            # A recomputation comes by here outside the schedule's forward, and makes no alias.
-            with hidden_from_selective_checkpointing():
-                return keep_for_weight_pass(_InInputPass.apply(parameter, received))
-    return parameter
+    if (call := _split_call()) is None:
+        return parameter
+    # A recomputation comes by here outside the schedule's forward, and makes no alias.
+    with hidden_from_selective_checkpointing():
+        return keep_for_weight_pass(_InInputPass.apply(parameter, _input_with_grad(call)))
 
 
 def _split_call() -> StageCall | None:
     """Return the running call of a stage, if its backward will be split. The first's never is."""
     call = running_stage()
-    if call is None or call.inputs is None or call.stage.is_first or not call.splits_backward:
+    if call is None or call.inputs is None or call.stage.is_first:
         return None
-    return call
+    return call if call.has_backward and call.splits_backward else None
+
+
+def _input_with_grad(call: StageCall) -> Tensor:
+    """Return an input that the input pass leads to. Without one, torch would find no parameter."""
+    for received in call.inputs:
+        if isinstance(received, Tensor) and received.requires_grad:
+            return received
+    raise ValueError(
+        "a schedule that splits backward gives a stage no gradients unless its input requires one: "
+        "if the stages before it are frozen, call requires_grad_() on their output, or use 1F1B"
+    )
 
 
 class _KeptNodes:
@@ -151,6 +160,7 @@ def keep_for_weight_pass(output: Tensor) -> Tensor:
     call = _split_call()
     if call is None or output.grad_fn is None:
         return output
+    _input_with_grad(call)
     kept = _kept.get(call.stage)
     if kept is None or kept.all_kwargs is not call.all_kwargs:
         kept = _kept[call.stage] = _KeptNodes(call)

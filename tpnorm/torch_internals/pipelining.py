@@ -42,9 +42,14 @@ class StageCall(NamedTuple):
         return self.stage.submod
 
     @property
+    def has_backward(self) -> bool:
+        """Whether a backward will follow, as it does not in the schedule's `eval`."""
+        return self.schedule._has_backward
+
+    @property
     def averages_gradients(self) -> bool:
         """Whether the schedule will divide the gradients by the count of micro-batches."""
-        return self.schedule._has_backward and self.schedule.scale_grads
+        return self.has_backward and self.schedule.scale_grads
 
     @property
     def splits_backward(self) -> bool:
