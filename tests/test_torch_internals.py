@@ -933,7 +933,8 @@ def test_backward_wants():
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("kind", ["interleaved", "v"])
 def test_running_stage_and_stagecall_and_pipelining(kind):
-    modules, calls, x = [nn.Linear(4, 4, device=DEVICE) for _ in range(2)], [], randn(8, 4)
+    modules, calls = [nn.Linear(4, 4, device=DEVICE) for _ in range(2)], []
+    x = randn(2 * pipelines.MICRO_BATCHES, 4)
     modules[1].register_forward_pre_hook(
         lambda _, args: calls.append((internals.running_stage(), args))
     )
@@ -948,8 +949,9 @@ def test_running_stage_and_stagecall_and_pipelining(kind):
     (inference, _), *_, (call, args) = calls
     assert isinstance(call, internals.StageCall) and inference.inputs is None
     assert call.module is modules[1] and call.inputs[0] is args[0] is in_loss[-1].inputs[0]
-    assert call.averages_gradients and call.splits_backward == (kind == "v")
-    assert len(call.all_kwargs) == 4 and call.cut_along_first_dimension()[0].equal(x[:2])
+    assert call.has_backward and call.averages_gradients and call.splits_backward == (kind == "v")
+    assert len(call.all_kwargs) == pipelines.MICRO_BATCHES
+    assert call.cut_along_first_dimension()[0].equal(x[:2])
 
 
 def test_new_wrapper_and_call_without_subclass_rules_and_unsafe_view_and_cast_operator():
