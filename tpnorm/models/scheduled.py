@@ -86,8 +86,9 @@ def _count_targets(micro_batches: Iterable[dict[str, Any]]) -> Tensor:
         labels = kwargs["labels"]
         counted = labels != IGNORE_INDEX
         if kwargs.get("position_ids") is not None:
-            tokens = {name: kwargs.get(name) for name in ("attention_mask", "position_ids")}
-            starts = TokenLayout(*labels.shape, **tokens).document_starts()
+            mask, positions = kwargs.get("attention_mask"), kwargs["position_ids"]
+            layout = TokenLayout(*labels.shape, attention_mask=mask, position_ids=positions)
+            starts = layout.document_starts()
             counted = counted if starts is None else counted & ~starts
         counts.append(counted[:, 1:].sum())
     return torch.stack(counts).sum()

@@ -146,7 +146,7 @@ class Muon(torch.optim.Optimizer):
         """
         key = tuple(map(id, parameters))
         if key not in self._plans:
-            others = set(self._model.parameters()) - set(parameters)
+            others = set[Tensor](self._model.parameters()) - set(parameters)
             weights = muon_weights(self._model, self._dp_group, without=others)
             stacks: list[Stack] = []
             for parameter in parameters:

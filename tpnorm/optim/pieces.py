@@ -43,10 +43,10 @@ class Cut(NamedTuple):
 
 
 class _Runs(NamedTuple):
-    """`count` runs of `length` rows, which start at `first` and then every `stride` rows."""
+    """`repeats` runs of `length` rows, which start at `first` and then every `stride` rows."""
 
     first: int
-    count: int
+    repeats: int
     length: int
     stride: int
 
@@ -92,7 +92,8 @@ def stacks_of(parameter: Tensor, weight: Weight, most_elements: int) -> Iterator
     layout = weight.layout
     has_experts = len(layout.shape) == 3
     box = [range(size) for size in layout.stored_shape]
-    divisions = []  # the group, its `Cut.dim`, and each of its ranks' boxes
+    # Each group, its `Cut.dim`, and each of its ranks' boxes.
+    divisions: list[tuple[Group, int | None, list[list[range]]]] = []
     for group, dim in _splits(parameter, weight):
         boxes = [_chunk(box, dim, group.size, rank) for rank in range(group.size)]
         box = boxes[group.rank]
@@ -170,14 +171,14 @@ def _runs_of(
         length = len(list(run))
         if label == part:
             last = runs[-1] if runs and runs[-1].length == length else None
-            if last and (last.count == 1 or row == last.first + last.count * last.stride):
-                stride = (row - last.first) // last.count
-                runs[-1] = last._replace(count=last.count + 1, stride=stride)
+            if last and (last.repeats == 1 or row == last.first + last.repeats * last.stride):
+                stride = (row - last.first) // last.repeats
+                runs[-1] = last._replace(repeats=last.repeats + 1, stride=stride)
             else:
-                runs.append(_Runs(first=row, count=1, length=length, stride=length))
+                runs.append(_Runs(first=row, repeats=1, length=length, stride=length))
         row += length
     return tuple(runs)
 
 
 def _rows(runs: Sequence[_Runs]) -> int:
-    return sum(run.count * run.length for run in runs)
+    return sum(run.repeats * run.length for run in runs)
