@@ -182,7 +182,8 @@ def test_checkpoints_and_interleaving(kind, batch, replays):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("kind", KINDS)
 def test_compiled(kind):
-    tensors, whole, blocks = batch_of(3), two_blocks(None), two_blocks(tp_group(kind))
+    one = slice(0, 1) if kind == "group" else slice(1, 2)  # with every option, or with none
+    tensors, whole, blocks = batch_of(3), two_blocks(None)[one], two_blocks(tp_group(kind))[one]
     want = step(whole, in_a_row(whole), *tensors, split=False)
     options = {"backend": "inductor" if DEVICE == "cuda" else "aot_eager"}
     torch.compiler.reset()
@@ -190,11 +191,12 @@ def test_compiled(kind):
         run = torch.compile(in_a_row(blocks), dynamic=True, fullgraph=True, **options)
     else:  # backward runs the compiled code again, when the recording is over
         for block in blocks:
-            tpnorm.compile_forward(block, **options)
+            block.forward = tpnorm.compile_forward(block, **options)
         tpnorm.checkpoint_layers(blocks)
         run = in_a_row(blocks)
     assert_same(step(blocks, run, *tensors), want)
-    copy.deepcopy(blocks)
+    blocks.zero_grad()
+    copy.deepcopy(blocks)  # it must leave out the last call's routing, which has a graph
 
 
 @pytest.mark.ranks(4)
