@@ -141,7 +141,7 @@ def load_saved(model: Any, folder: Path) -> None:
     # The files may have other names and shapes than the modules, as those of experts do. Only
     # `from_pretrained` converts them.
     part = parallelized_part(model)
-    kind = next(kind for kind in type(part).__mro__ if not kind.__name__.startswith("FSDP"))
+    kind: Any = next(kind for kind in type(part).__mro__ if not kind.__name__.startswith("FSDP"))
     widest = functools.reduce(torch.promote_types, {p.dtype for p in part.parameters()})
     with Peers.of(model).agreeing(), torch.random.fork_rng([]):
         if not folder.is_dir():  # or transformers would look on the hub

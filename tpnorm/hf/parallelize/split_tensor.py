@@ -145,7 +145,7 @@ class SplitTensor(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _values(self).__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"SplitTensor(shape={tuple(self.shape)}, dtype={self.dtype})"
 
 

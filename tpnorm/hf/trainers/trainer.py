@@ -62,6 +62,7 @@ class _WholeStream(IterableDataset[Any]):
 class ParallelTrainer(Trainer):
     """The last base before `Trainer`. All ranks must call each of its methods."""
 
+    model: Any
     requested_tp_size: int | None
     during_construction: ExitStack | None  # undoes what only the constructors need
     replicas: Replicas
