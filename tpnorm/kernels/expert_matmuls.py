@@ -127,9 +127,10 @@ def _multiply(
 @triton.jit
 def expert_matmul_kernel(
     X: tl.tensor, WEIGHT: tl.tensor, OUT: tl.tensor,
-    STARTS: tl.tensor, TILE_EXPERT: tl.tensor, ROW_TOKEN: tl.tensor, C: tl.constexpr,
+    STARTS: tl.tensor, TILE_EXPERT: tl.tensor, ROW_TOKEN: tl.tensor,
+    experts: tl.int32, C: tl.constexpr,
 ) -> None:  # fmt: skip
-    height = tl.load(STARTS + C.experts) // C.rows
+    height = tl.load(STARTS + experts) // C.rows
     first, workers = tl.program_id(0), tl.num_programs(0)
     done = first - workers
     for work in tl.range(first, height * C.across, workers, flatten=C.flatten):
@@ -165,10 +166,10 @@ def _store_gate_up(
 def expert_gate_up_kernel(
     X: tl.tensor, WEIGHT: tl.tensor, BIAS: tl.tensor, WEIGHTS: tl.tensor,
     GATE_UP: tl.tensor, INNER: tl.tensor,
-    STARTS: tl.tensor, TILE_EXPERT: tl.tensor, ROW_TOKEN: tl.tensor,
+    STARTS: tl.tensor, TILE_EXPERT: tl.tensor, ROW_TOKEN: tl.tensor, experts: tl.int32,
     first_row: tl.int32, saved_rows: tl.int32, limit: tl.float32, C: tl.constexpr,
 ) -> None:  # fmt: skip
-    height = (tl.load(STARTS + C.experts) - first_row) // C.rows
+    height = (tl.load(STARTS + experts) - first_row) // C.rows
     for work in range(tl.program_id(0), height * C.across, tl.num_programs(0)):
         down, across = _place(work, height, C.across, C)
         top, start = first_row + down * C.rows, across * C.block
@@ -220,11 +221,11 @@ def _store_wgrad(
 @triton.jit
 def expert_wgrad_kernel(
     TOKENS: tl.tensor, ROWS: tl.tensor, OUT: tl.tensor,
-    STARTS: tl.tensor, COUNTS: tl.tensor, ROW_TOKEN: tl.tensor, C: tl.constexpr,
+    STARTS: tl.tensor, COUNTS: tl.tensor, ROW_TOKEN: tl.tensor, experts: tl.int32, C: tl.constexpr,
 ) -> None:  # fmt: skip
     """Compute tiles of each expert's `tokens.T @ rows`, summed in the order of its rows."""
     each: tl.constexpr = C.down * C.across
-    for work in range(tl.program_id(0), C.experts * each, tl.num_programs(0)):
+    for work in range(tl.program_id(0), experts * each, tl.num_programs(0)):
         expert = work // each
         down, across = _place(work - expert * each, C.down, C.across, C)
         top, start = down * C.rows, across * C.block
@@ -315,7 +316,6 @@ def matmul(rows: Dispatch, x: Tensor, weight: Tensor, out: Tensor, gather: bool)
         device,
         x.dtype,
         columns,
-        experts=experts,
         inputs=inputs,
         transposed=transposed,
         paired=False,
@@ -327,7 +327,9 @@ def matmul(rows: Dispatch, x: Tensor, weight: Tensor, out: Tensor, gather: bool)
         _tiled(out, config.tma, config.rows, config.block // 2),
     )
     indices = (rows.starts, rows.tile_expert, rows.row_token if gather else None)
-    launch(config, _workers(config, len(out), device), device, (*operands, *indices), (), ())
+    launch(
+        config, _workers(config, len(out), device), device, (*operands, *indices), (), (experts,)
+    )
 
 
 def gate_up(
@@ -352,7 +354,6 @@ def gate_up(
         device,
         x.dtype,
         columns,
-        experts=experts,
         inputs=inputs,
         transposed=transposed,
         paired=paired,
@@ -362,7 +363,7 @@ def gate_up(
     )
     operands = (x, _weight_tiles(stored, config), bias, rows.row_weight, out, inner)
     indices = (rows.starts, rows.tile_expert, rows.row_token)
-    scalars = (first_row, 0 if out is None else len(out), spec.clamp or 0.0)
+    scalars = (experts, first_row, 0 if out is None else len(out), spec.clamp or 0.0)
     workers = _workers(config, len(rows.row_token) - first_row, device)
     launch(config, workers, device, (*operands, *indices), (), scalars)
 
@@ -381,7 +382,6 @@ def wgrad(rows: Dispatch, tokens: Tensor, values: Tensor, out: Tensor, accumulat
         device,
         tokens.dtype,
         columns,
-        experts=experts,
         height=height,
         transposed=transposed,
         accumulate=accumulate,
@@ -397,4 +397,4 @@ def wgrad(rows: Dispatch, tokens: Tensor, values: Tensor, out: Tensor, accumulat
     )
     indices = (rows.starts, rows.counts, rows.row_token)
     workers = _workers(config, experts * config.down * config.rows, device)
-    launch(config, workers, device, (*operands, *indices), (), ())
+    launch(config, workers, device, (*operands, *indices), (), (experts,))
