@@ -62,6 +62,13 @@ def test_ranks_that_divide_nothing(family):
 
 
 @pytest.mark.ranks(2)
+def test_a_rank_with_no_expert_on_a_mesh():
+    plain, parallel = pair(small("gpt_oss", num_local_experts=1, num_experts_per_tok=1))
+    assert parallel.whole_sublayers == {}
+    assert_same_results(parallel, plain)
+
+
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
 def test_a_vision_tower_stays_whole_and_trains(family):
     from benchmarks.families.tiny import tiny_model

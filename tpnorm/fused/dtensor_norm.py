@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from tpnorm.fused.modulation import local_modulation
@@ -23,7 +22,7 @@ from tpnorm.ops.norm.arguments import NormOptions, SeedSource, modulation_of
 from tpnorm.ops.norm.autograd import NormBuffers
 from tpnorm.parallel.group import Group, chunk_range
 from tpnorm.parallel.layout import Sharding
-from tpnorm.parallel.parameters import to_local
+from tpnorm.parallel.parameters import ToLocal, as_dtensor, to_local
 from tpnorm.parallel.reduction import route_of_replicas, stand_ins, x_bias_stand_in
 from tpnorm.torch_internals import (
     is_in_flight,
@@ -33,27 +32,6 @@ from tpnorm.torch_internals import (
     version_watcher,
     waited,
 )
-
-
-def _as_dtensor(local: Tensor, mesh: DeviceMesh, placements: Any, shape: torch.Size) -> DTensor:
-    stride = torch.empty(shape, device="meta").stride()
-    return DTensor.from_local(local, mesh, placements, run_check=False, shape=shape, stride=stride)
-
-
-class _ToLocal(torch.autograd.Function):
-    """`to_local` that also waits for an async collective, and gives its gradient dense strides.
-
-    torch 2.11's own gets the strides of an unevenly sharded gradient wrong.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.layout = (x.device_mesh, x.placements, x.shape) if isinstance(x, DTensor) else None
-        return waited(unwrap(x)).detach()
-
-    @staticmethod
-    def backward(ctx: Any, dlocal: Any) -> Tensor:
-        return dlocal if ctx.layout is None else _as_dtensor(dlocal.contiguous(), *ctx.layout)
 
 
 def _check_versions(node: Any, tensors: Sequence[Any]) -> None:
@@ -115,7 +93,7 @@ def _local(name: str, tensor: Any, x: DTensor) -> Any:
             raise ValueError(f"{name} must have shape {tuple(x.shape)}, got {tuple(tensor.shape)}")
     if not isinstance(tensor, DTensor) and not is_in_flight(tensor):
         return tensor
-    return to_local(tensor) if torch.compiler.is_compiling() else _ToLocal.apply(tensor)
+    return to_local(tensor) if torch.compiler.is_compiling() else ToLocal.apply(tensor)
 
 
 def _placed_like(x: DTensor, result: Tensor | None) -> Any:
@@ -123,7 +101,7 @@ def _placed_like(x: DTensor, result: Tensor | None) -> Any:
         return None
     if result.requires_grad and not torch.compiler.is_compiling():
         result.register_hook(waited)
-    return _as_dtensor(result, x.device_mesh, x.placements, x.shape)
+    return as_dtensor(result, x.device_mesh, x.placements, x.shape)
 
 
 def _as_results(x: DTensor, local: tuple[Any, ...], read: tuple[Any, ...]) -> tuple[Any, Any, Any]:

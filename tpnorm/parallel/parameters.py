@@ -1,27 +1,63 @@
 """Creates and initialises shards, and hides whether they are plain tensors or DTensors."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from tpnorm.parallel.group import Group, chunk_range
 from tpnorm.parallel.layout import Layout
 from tpnorm.parallel.plain_shards import guard_state
-from tpnorm.torch_internals import place_like, placement_of, unwrap, version_of
+from tpnorm.torch_internals import place_like, placement_of, unwrap, version_of, waited
 
 _INIT_BLOCK = 2**22  # elements drawn at a time
 # Inside `seeds_drawn_by`, the names of the parameters on the meta device that would draw a seed.
 _undrawn: ContextVar[list[str]] = ContextVar("undrawn")
 
 
+def as_dtensor(local: Tensor, mesh: DeviceMesh, placements: Any, shape: Sequence[int]) -> DTensor:
+    """Return the contiguous DTensor of this whole `shape` whose shard on this rank is `local`."""
+    whole = torch.empty(shape, device="meta")
+    return DTensor.from_local(
+        local, mesh, placements, run_check=False, shape=whole.shape, stride=whole.stride()
+    )
+
+
+class ToLocal(torch.autograd.Function):
+    """`DTensor.to_local` that waits for an async collective, and gives a gradient dense strides.
+
+    torch 2.11's own infers an uneven gradient's strides from each rank's shard. The ranks may then
+    disagree, and some start an all-gather that the others never join.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.layout = (x.device_mesh, x.placements, x.shape) if isinstance(x, DTensor) else None
+        return waited(unwrap(x)).detach()
+
+    @staticmethod
+    def backward(ctx: Any, dlocal: Any) -> Tensor:
+        return dlocal if ctx.layout is None else as_dtensor(dlocal.contiguous(), *ctx.layout)
+
+
+def _is_uneven(x: DTensor) -> bool:
+    splits = zip(x.placements, x.device_mesh.shape, strict=True)
+    return any(isinstance(split, Shard) and x.shape[split.dim] % ranks for split, ranks in splits)
+
+
 def to_local(parameter: Any) -> Any:
     """This rank's part of a parameter as a plain tensor, differentiably, with any kind of group."""
-    return parameter.to_local() if isinstance(parameter, DTensor) else parameter
+    if not isinstance(parameter, DTensor):
+        return parameter
+    is_recorded = parameter.requires_grad and torch.is_grad_enabled()
+    if is_recorded and not torch.compiler.is_compiling() and _is_uneven(parameter):
+        return ToLocal.apply(parameter)
+    return parameter.to_local()
 
 
 def operand(parameter: Any) -> Any:
@@ -77,10 +113,7 @@ def to_group_kind(local: Tensor, layout: Layout, group: Group) -> Tensor:
             f"device is {local.device}, but tp_group is a mesh of {group.mesh.device_type} devices"
         )
     placement = Replicate() if layout.dim is None else Shard(layout.dim)
-    whole = torch.empty(layout.stored_shape, device="meta")
-    return DTensor.from_local(
-        local, group.mesh, [placement], run_check=False, shape=whole.shape, stride=whole.stride()
-    )
+    return as_dtensor(local, group.mesh, [placement], layout.stored_shape)
 
 
 def add_parameter(
