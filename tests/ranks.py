@@ -77,6 +77,7 @@ def _serve(rank, size, port, pipe, environment):
     os.environ.update(LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
     torch.set_num_threads(1)
+    faulthandler.enable()  # so that a crash shows where it was
     for category in (DeprecationWarning, FutureWarning):
         warnings.filterwarnings("error", category=category, module="tpnorm")
     from tpnorm.parallel.guard import watches
