@@ -35,7 +35,8 @@ def new_trainer(flags: list[str]) -> Trainer:
 
 def standard_library() -> list[str]:
     """The flag that trains on the sources of Python's standard library."""
-    return ["--data", *map(str, sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")))]
+    files = Path(sysconfig.get_path("stdlib")).glob("*.py")
+    return ["--data", *[str(file) for file in sorted(files) if not file.is_symlink()]]
 
 
 @functools.cache

@@ -19,7 +19,8 @@ def small(family="llama", **changes):
 
 def pair(model, kind="mesh", dp=1):
     """The plain model on the device, and a parallelized copy of it that began on the CPU."""
-    parallel = quietly_parallelized(copy.deepcopy(model), tp_group(kind, dp))
+    start = DEVICE if kind == "none" else "cpu"  # with no group, a model stays where it is
+    parallel = quietly_parallelized(copy.deepcopy(model).to(start), tp_group(kind, dp))
     return model.to(DEVICE), parallel
 
 
