@@ -26,10 +26,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 gc.set_threshold(100_000)  # torch has so many objects that collecting often takes much of the time
 
 LARGEST_QUICK_WORLD = 2
-# On a GPU, the files that need a world of one size are dealt to at most this many lanes. Each lane
-# has a world of its own, so that they compile side by side. More would gain nothing, since a rank
-# that waits in a collective keeps its turn on a shared GPU.
-LANES = {2: 5, 4: 2} if torch.cuda.is_available() else {}
+# On a GPU, tests are dealt by file to lanes, which run side by side. A rank that waits in a
+# collective keeps its turn on a shared GPU, and so delays every launch of every other process.
+# Therefore few lanes have ranks, apart from those that mostly wait for torch.compile.
+LANES = {"ranks2": 2, "ranks2-compile": 3, "trainer": 3} if torch.cuda.is_available() else {}
 
 
 def pytest_configure(config):
@@ -47,12 +47,19 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
-        if size := _world_size(item):
-            lane = files[size].setdefault(item.path, len(files[size])) % LANES.get(size, 1)
-            item.add_marker(pytest.mark.xdist_group(f"ranks{size}-{lane}"))
-            if size > LARGEST_QUICK_WORLD:
-                item.add_marker(pytest.mark.slow)
+        if kind := _kind_of_lane(item):
+            lane = files[kind].setdefault(item.path, len(files[kind])) % LANES.get(kind, 1)
+            item.add_marker(pytest.mark.xdist_group(f"{kind}-{lane}"))
+        if (_world_size(item) or 0) > LARGEST_QUICK_WORLD:
+            item.add_marker(pytest.mark.slow)
     items.sort(key=lambda item: -(_world_size(item) or 0))
+
+
+def _kind_of_lane(item):
+    """None for a test that any process may take."""
+    if size := _world_size(item):
+        return f"ranks{size}-compile" if LANES and "compile" in item.name else f"ranks{size}"
+    return "trainer" if LANES and item.path.parent.name == "train" else None
 
 
 def _world_size(item):
