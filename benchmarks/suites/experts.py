@@ -31,7 +31,7 @@ def _alone(sizes: SparseSizes, names: tuple[str, ...] = ("tpnorm", "compiled", "
         2, min(100, 2**42 * sizes.tp // (sizes.tokens * sizes.top_k * sizes.hidden * sizes.ffn))
     )
     steps = steps if sizes.name != "tiny" else 1
-    return Case(str(sizes), stacks, rounds=4, steps=steps, tokens=sizes.tokens, same_gradient=True)
+    return Case(str(sizes), stacks, rounds=9, steps=steps, tokens=sizes.tokens, same_gradient=True)
 
 
 def _on_a_wire(sizes: SparseSizes, bandwidth: int, interleave: bool) -> Work:
@@ -50,7 +50,7 @@ def cases(tiny: bool) -> dict[str, Case]:
     found["rank"] = replace(found["rank"], stacks=stacks, same_gradient=False)
 
     layers = replace(QWEN3, name="4 Qwen3-30B-A3B layers", layers=4).shrunk(tiny)
-    found["layers"] = model_case(layers, _LAYERS, rounds=4, steps=3)
+    found["layers"] = model_case(layers, _LAYERS, rounds=12, steps=6)
     # The simulated wire has no all-to-all, which ranks that share a KV head would need.
     split = replace(layers, name=f"{layers.name} with 8 KV heads", kv_heads=8, tp=8)
     for bandwidth in (360, 265):
