@@ -47,7 +47,8 @@ def unsynced_gradients(unit: FSDPModule) -> list[Tensor]:
         for parameter in group.fsdp_params:
             whole = getattr(parameter, "_unsharded_param", None)
             found += parameter.unsharded_accumulated_grad, None if whole is None else whole.grad
-    return [tensor for tensor in found if tensor is not None]
+    # In torch 2.16, a parameter's two are the same tensor.
+    return [tensor for tensor in dict.fromkeys(found) if tensor is not None]
 
 
 # A function that returns the `DistributedDataParallel` whose forward is running, or None.

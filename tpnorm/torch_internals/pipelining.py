@@ -68,6 +68,14 @@ class StageCall(NamedTuple):
         return [arg for arg in cut if isinstance(arg, Tensor) and len(self.all_args) > 1]
 
 
+def _kept_inputs(stage: Any, micro_batch: int) -> list[Tensor]:
+    """Return the inputs that a stage keeps for a micro-batch's backward."""
+    if hasattr(stage, "fwd_cache"):  # torch 2.16 has no such attribute
+        _outputs, inputs = stage.fwd_cache[micro_batch]
+        return inputs
+    return stage._forward_chunk_states[micro_batch].input_values
+
+
 def running_stage() -> StageCall | None:
     """Return the schedule's call that this code runs in, if there is one."""
     frame = inspect.currentframe() if PIPELINING in sys.modules else None
@@ -80,7 +88,7 @@ def running_stage() -> StageCall | None:
                 stage, inputs = names["self"], names["composite_args"]
             elif function == "_maybe_compute_loss":
                 stage = names["stage"]
-                _outputs, inputs = stage.fwd_cache[names["mb_index"]]
+                inputs = _kept_inputs(stage, names["mb_index"])
             elif function in _SHAPE_INFERENCE:
                 stage = names["self"]
             elif stage is not None:
