@@ -12,15 +12,14 @@ from tpnorm.fused.linear import LinearCall
 from tpnorm.fused.matmul import Matmul, check_main_grad
 from tpnorm.fused.wire import choose_wire
 from tpnorm.layers.base import ParallelModule
-from tpnorm.layers.linear import LinearOptions, placement_of
+from tpnorm.layers.linear import LinearOptions, placement_of, reset_linear
 from tpnorm.layers.lora import LowRank
 from tpnorm.layers.uneven import MayBeEmpty
 from tpnorm.ops.backend import compute_dtype
 from tpnorm.ops.router.api import without_autocast
 from tpnorm.parallel.layout import Layout
-from tpnorm.parallel.parameters import add_parameter, init_random, operand
+from tpnorm.parallel.parameters import add_parameter, operand
 from tpnorm.parallel.reduction import stand_ins
-from tpnorm.torch_internals import unwrap
 
 
 class _Weight(ParallelModule):
@@ -52,16 +51,7 @@ class _Weight(ParallelModule):
         self.adapter = adapter
 
     def reset_parameters(self) -> None:
-        """Draw normal weights with `init_std`, or else `nn.Linear`'s. The bias becomes zero."""
-        std, bound = self.init_std, self.in_features**-0.5
-        if std is None:
-            init_random(self, "weight", lambda t, rng: t.uniform_(-bound, bound, generator=rng))
-        else:
-            init_random(self, "weight", lambda t, rng: t.normal_(0, std, generator=rng))
-        if self.bias is not None:
-            nn.init.zeros_(unwrap(self.bias))
-        if self.lora is not None:
-            self.lora.reset_parameters()
+        reset_linear(self)
 
     def extra_repr(self) -> str:
         shape = self._sharding.layouts["weight"].shape

@@ -125,16 +125,7 @@ class _Linear(ParallelModule):
         return self.adapter if self._has_adapter else None
 
     def reset_parameters(self) -> None:
-        """Draw normal weights with `init_std`, or else `nn.Linear`'s. The bias becomes zero."""
-        std, bound = self.init_std, self.in_features**-0.5
-        if std is None:
-            init_random(self, "weight", lambda t, rng: t.uniform_(-bound, bound, generator=rng))
-        else:
-            init_random(self, "weight", lambda t, rng: t.normal_(0, std, generator=rng))
-        if self.bias is not None:
-            nn.init.zeros_(unwrap(self.bias))
-        if self.lora is not None:
-            self.lora.reset_parameters()
+        reset_linear(self)
 
     def set_lora(self, adapter: LowRank | None) -> None:
         """Give the layer an adapter, or take it away once it is merged."""
@@ -331,6 +322,19 @@ class RowParallelLinear(_Linear):
             check_equal_shards("x", x.tensor, self._group)
         else:
             check_equal_shards("x, but for its features,", x.tensor[..., :0], self._group)
+
+
+def reset_linear(linear: Any) -> None:
+    """Draw normal weights with `init_std`, or else `nn.Linear`'s. The bias becomes zero."""
+    std, bound = linear.init_std, linear.in_features**-0.5
+    if std is None:
+        init_random(linear, "weight", lambda t, rng: t.uniform_(-bound, bound, generator=rng))
+    else:
+        init_random(linear, "weight", lambda t, rng: t.normal_(0, std, generator=rng))
+    if linear.bias is not None:
+        nn.init.zeros_(unwrap(linear.bias))
+    if linear.lora is not None:
+        linear.lora.reset_parameters()
 
 
 def output_is_in_parts(name: str, linear: nn.Module, out_features: int) -> bool:
