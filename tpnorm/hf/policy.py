@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from tpnorm.hf import files
 from tpnorm.hf.verify import check_model
-from tpnorm.hf.whole import is_peft_model
+from tpnorm.hf.whole import is_peft_model, is_pretrained_model
 from tpnorm.layers.lora import LowRank
 from tpnorm.models.decoder import Decoder
 from tpnorm.models.families import family_of, to_hugging_face
@@ -49,14 +49,13 @@ def iter_full_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     FSDP2. Active adapters are merged in, and the model does not change. Each tensor is a copy on
     the model's device, and a tied one comes once. All ranks must iterate, and equally far.
     """
-    pretrained = getattr(sys.modules.get("transformers"), "PreTrainedModel", ())
     for module in model.modules() if isinstance(model, nn.Module) else ():
         if is_peft_model(module) and _learns_prompts(module):
             raise ValueError("the model's adapter is a prompt, which no weights can stand for")
         if isinstance(module, Decoder):
             check_model(module, Peers.of(model))
             return _weights_of_llama(module)
-        if isinstance(module, pretrained):
+        if is_pretrained_model(module):
             return _weights_of_transformers_model(module)
     raise TypeError(f"model must be a Llama or a transformers model, got {type(model).__name__}")
 

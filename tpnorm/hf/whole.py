@@ -58,6 +58,10 @@ def group_of(model: nn.Module) -> Group | None:
     return None if part is None else part._tpnorm_group
 
 
+def is_pretrained_model(model: Any) -> bool:
+    return isinstance(model, getattr(sys.modules.get("transformers"), "PreTrainedModel", ()))
+
+
 def is_peft_model(model: nn.Module) -> bool:
     return isinstance(model, getattr(sys.modules.get("peft"), "PeftModel", ()))
 

@@ -8,9 +8,9 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from tpnorm.hf.parallelize import lora
-from tpnorm.hf.parallelize.install import install, is_pretrained_model, sharded_dims
+from tpnorm.hf.parallelize.install import install, sharded_dims
 from tpnorm.hf.parallelize.plan import NOT_RUN, Plan, make_plan
-from tpnorm.hf.whole import mark_parallelized
+from tpnorm.hf.whole import is_peft_model, is_pretrained_model, mark_parallelized
 from tpnorm.parallel.agreement import Peers
 from tpnorm.parallel.group import Group, TPGroup, as_group
 from tpnorm.parallel.guard import watch_of
@@ -62,8 +62,7 @@ def parallelize(model: ModelT, tp_group: TPGroup) -> ModelT:
 
 
 def _pretrained_model(model: Any) -> Any:
-    is_peft = type(model).__module__.startswith("peft.") and hasattr(model, "get_base_model")
-    core = model.get_base_model() if is_peft else model
+    core = model.get_base_model() if is_peft_model(model) else model
     if not is_pretrained_model(core):
         raise TypeError(f"model must be a transformers PreTrainedModel, got {type(model).__name__}")
     return core

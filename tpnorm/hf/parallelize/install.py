@@ -22,12 +22,9 @@ from tpnorm.hf.parallelize.sublayers import (
     set_forward,
     sublayer_forward,
 )
+from tpnorm.hf.whole import is_pretrained_model
 from tpnorm.parallel.group import Group
 from tpnorm.torch_internals import buffer_slots, parameter_slots
-
-
-def is_pretrained_model(module: Any) -> bool:
-    return any([kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__])
 
 
 def _roles(found: SublayerPlan) -> dict[nn.Module, Role]:
