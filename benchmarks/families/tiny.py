@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import warnings
 from typing import Any
 
 import torch
@@ -143,9 +142,3 @@ class Results(dict[str, Tensor]):
         floor = 1e-2 * torch.stack([tensor.norm() for tensor in expected.values()]).median()
         errors = {n: (self[n] - t).norm() / t.norm().clamp(min=floor) for n, t in expected.items()}
         return max((float(e.nan_to_num(float("inf"))), name) for name, e in errors.items())
-
-
-def quietly_parallelized(model: Any, tp_group: Any) -> Any:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "these sublayers run whole")
-        return tpnorm.parallelize(model, tp_group)

@@ -1,14 +1,16 @@
 """A parallelized model beside the plain one."""
 
 import copy
+import warnings
 
 import pytest
 import torch
 
+import tpnorm
 from tests.parity import DEVICE, tp_group
 
 pytest.importorskip("transformers")
-from benchmarks.families.tiny import Results, quietly_parallelized, tiny_batch, tiny_model
+from benchmarks.families.tiny import Results, tiny_batch, tiny_model
 
 BOUND = 2e-4  # the rounding of a whole model, in its least exact tensor
 
@@ -20,7 +22,9 @@ def small(family="llama", **changes):
 def pair(model, kind="mesh", dp=1):
     """The plain model on the device, and a parallelized copy of it that began on the CPU."""
     start = DEVICE if kind == "none" else "cpu"  # with no group, a model stays where it is
-    parallel = quietly_parallelized(copy.deepcopy(model).to(start), tp_group(kind, dp))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "these sublayers run whole")
+        parallel = tpnorm.parallelize(copy.deepcopy(model).to(start), tp_group(kind, dp))
     return model.to(DEVICE), parallel
 
 
