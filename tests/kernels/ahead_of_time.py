@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 import tpnorm
 import tpnorm.kernels
 from tpnorm.kernels import launch
-from tpnorm.kernels.spec import GatedInputs, GatedSpec, NormInputs
+from tpnorm.kernels.spec import GatedInputs, GatedSpec, NormInputs, QKNormInputs, QKNormSpec
 from tpnorm.kernels.tiles import Chip
 from tpnorm.ops.attention.api import varlen_attention
 from tpnorm.ops.bias_activation.api import bias_activation
@@ -29,6 +29,7 @@ from tpnorm.ops.gated import autograd as gated
 from tpnorm.ops.log_probs import api as log_probs
 from tpnorm.ops.norm.api import fused_norm
 from tpnorm.ops.norm.arguments import NormOptions
+from tpnorm.ops.qk_norm.api import split_normed_heads
 from tpnorm.ops.rotary.api import split_heads
 from tpnorm.ops.symmetric.api import symmetric_product
 
@@ -65,6 +66,7 @@ def call_everything():
     backward(bias_activation(x, leaf(4096), "gelu_tanh", True))
     positions = torch.zeros(2, 4, dtype=torch.int64)
     backward(*split_heads(leaf(4, 2, 1536), torch.ones(64), positions, (8, 2, 2), 0, True, 1.0))
+    call_qk_norm(torch.ones(64), positions)
     spans = tpnorm.TokenLayout(2, 4, sliding_window=2).spans
     for head_dim, dtype in ((128, torch.bfloat16), (256, torch.bfloat16), (128, torch.float32)):
         q, k = leaf(2, 4, 4, head_dim, dtype=dtype), leaf(2, 2, 4, head_dim, dtype=dtype)
@@ -77,6 +79,12 @@ def call_everything():
     share = torch.zeros(4, 4)
     log_probs.write_stats(logits, labels, 0, 1.0, share, True)
     log_probs.logit_grad_(logits, labels, 0, 1.0, share, share[:, :2], True)
+
+
+def call_qk_norm(frequencies, positions):
+    spec = QKNormSpec((8, 2, 2), seq_dim=0, triton=True, factor=1.0, eps=1e-6, zero_centered=False)
+    inputs = QKNormInputs(leaf(128), leaf(128), frequencies, positions)
+    backward(*split_normed_heads(spec, leaf(4, 2, 1536), inputs))
 
 
 def call_experts(dtype=torch.bfloat16, **options):
@@ -111,6 +119,8 @@ def call_rare_variants():
     y, _, h = fused_norm(half_a_batch, NormInputs(x, x, w))
     backward(y, h)
     backward(*split_heads(leaf(4, 2, 1536), torch.ones(48), None, (8, 2, 2), 0, True, 1.2))
+    call_qk_norm(torch.ones(48), None)
+    call_qk_norm(None, None)
 
 
 def call_fp8(choices):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.ops.accuracy import DEVICE, F32, HALF, needs_triton
-from tests.ops.cases import check_gated, check_heads, check_logits, check_norm
+from tests.ops.cases import check_gated, check_heads, check_logits, check_norm, check_normed_heads
 from tests.ops.test_experts import check_experts, choices, operands
 from tpnorm.kernels.spec import RouterSpec
 from tpnorm.ops.router.api import route, route_backward
@@ -46,6 +46,12 @@ def test_gated(shape, operands, options):
 @pytest.mark.parametrize(("counts", "dim", "seq_dim"), [((9, 3, 3), 6, 0), ((5,), 72, 1)])
 def test_rotary(counts, dim, seq_dim):
     check_heads((7, 3), counts, dim, "triton", HALF, seq_dim=seq_dim, last_position=50)
+
+
+@pytest.mark.parametrize(("dim", "rotary_dim", "seq_dim"), [(6, 6, 0), (72, 10, 1)])
+def test_qk_norm(dim, rotary_dim, seq_dim):
+    options = {"rotary_dim": rotary_dim, "seq_dim": seq_dim, "last_position": 50}
+    check_normed_heads((7, 3), (9, 3, 3), dim, "triton", HALF, **options)
 
 
 @pytest.mark.parametrize("width", [3, 4099])

@@ -7,9 +7,10 @@ import torch
 import tpnorm
 from tests.ops import reference
 from tests.ops.accuracy import DEVICE, F32, GPU, assert_accurate, check, randn
-from tpnorm.kernels.spec import GatedSpec
+from tpnorm.kernels.spec import GatedSpec, QKNormInputs, QKNormSpec
 from tpnorm.ops.cross_entropy.api import logit_grad_, logit_stats
 from tpnorm.ops.gated.autograd import Gated
+from tpnorm.ops.qk_norm.api import split_normed_heads
 from tpnorm.ops.rotary.api import split_heads
 
 WIDTH = 72  # where the width does not matter, one width keeps the number of compiled kernels down
@@ -148,6 +149,52 @@ def check_heads(
         {"packed": randn(*tokens, sum(counts) * dim, dtype=dtype)},
         **how,
     )
+
+
+def check_normed_heads(
+    tokens,
+    counts,
+    dim,
+    backend,
+    dtype=F32,
+    *,
+    weight_dtype=None,
+    seq_dim=0,
+    rotary_dim=None,
+    last_position=None,
+    factor=1.0,
+    eps=1e-3,
+    zero_centered=False,
+    **how,
+):
+    """A `rotary_dim` of 0 turns RoPE off."""
+    turned, positions = dim if rotary_dim is None else rotary_dim, None
+    frequencies = rope_frequencies(turned) if turned else None
+    if last_position:
+        positions = torch.randint(last_position, tokens if seq_dim else tokens[::-1]).to(DEVICE)
+    spec = QKNormSpec(counts, seq_dim, backend == "triton", factor, eps, zero_centered)
+
+    def fused(packed, q_weight, k_weight):
+        inputs = QKNormInputs(q_weight, k_weight, frequencies, positions)
+        return tuple(split_normed_heads(spec, packed, inputs))
+
+    def normed_and_turned(heads, weight):
+        wide = heads.to(torch.promote_types(heads.dtype, F32))
+        normed = torch.nn.functional.rms_norm(wide, (dim,), None, eps)
+        y = (normed * (weight.to(wide.dtype) + zero_centered)).to(heads.dtype)
+        if not turned:
+            return y
+        leading = y[..., :turned].transpose(1, 2).flatten(2)
+        (leading,) = reference.split_heads(leading, frequencies, positions, (y.shape[1],), 1)
+        return torch.cat([factor * leading, y[..., turned:]], -1)
+
+    def plain(packed, q_weight, k_weight):
+        q, k, v = reference.split_heads(packed, None, None, counts, seq_dim)
+        return normed_and_turned(q, q_weight), normed_and_turned(k, k_weight), v
+
+    tensors = {"packed": randn(*tokens, sum(counts) * dim, dtype=dtype)}
+    tensors |= {name: randn(dim, dtype=weight_dtype or dtype) for name in ("q_weight", "k_weight")}
+    return check(fused, plain, tensors, **how)
 
 
 def check_logits(width, backend, dtype=F32, smoothing=0.1, z_loss=1e-3):

@@ -4,8 +4,8 @@ from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from unittest import mock
 
-OPS = ("norm", "gated", "rotary", "cross_entropy")
-KERNEL_MODULES = ("norm_forward", "norm_backward", "gated", "rotary", "cross_entropy")
+OPS = ("norm", "gated", "rotary", "qk_norm", "cross_entropy")
+KERNEL_MODULES = ("norm_forward", "norm_backward", "gated", "rotary", "qk_norm", "cross_entropy")
 
 
 @contextmanager

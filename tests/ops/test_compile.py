@@ -175,6 +175,7 @@ def operator_calls(triton):
     saved = NormSaved(*rows(1), randn(12), randn(WIDTH), randn(WIDTH), randn(6), seed)
     saved = saved._replace(x=rows(1)[0], gate=randn(WIDTH), scale=randn(WIDTH), shift=randn(WIDTH))
     heads = [randn(3, count, 5, 64) for count in (6, 2, 2)]
+    qk_norm, rope = ([6, 2, 2], 0, triton, 1.0, 1e-6, False), (rope_frequencies(64), None)
     labels = torch.arange(6, device=DEVICE)
     loss = (randn(6, 16), randn(1000, 16), labels, labels % 2)
     return {
@@ -193,10 +194,18 @@ def operator_calls(triton):
             (randn(5, 3, 640, grad=True), rope_frequencies(64), None, [6, 2, 2], 0, triton, 1.0)
         ],
         "join_heads": [(heads, rope_frequencies(64), None, 0, triton, 1.0)],
+        "split_normed_heads": [
+            (*qk_norm, randn(5, 3, 640, grad=True), randn(64, grad=True), randn(64), *rope)
+        ],
+        "join_normed_heads": [
+            (*qk_norm, heads, randn(5, 3, 512), randn(64), randn(64), *rope, with_dweights)
+            for with_dweights in (True, False)
+        ],
     }
 
 
 OPERATORS = ["norm", "norm_backward", "gated", "gated_backward", "split_heads", "join_heads"]
+OPERATORS += ["split_normed_heads", "join_normed_heads"]
 OPERATORS += ["summed_loss", "keep_mask", "draw_seed", "after"]
 
 

@@ -8,7 +8,9 @@ from tests.ops import reference
 from tests.ops.accuracy import BF16, assert_accurate, assert_identical, outputs_and_grads, randn
 from tests.ops.cases import WIDTH, check_heads, check_logits, looping_rows, norm_reference
 from tests.ops.fresh import run_python
+from tpnorm.kernels.spec import QKNormInputs, QKNormSpec
 from tpnorm.ops.cross_entropy.api import logit_grad_, logit_stats
+from tpnorm.ops.qk_norm.api import split_normed_heads
 
 pytestmark = pytest.mark.gpu
 TAIL = 4
@@ -89,6 +91,21 @@ def test_swiglu_past_2_to_the_31_elements(huge):
         randn(HUGE[1], dtype=BF16),
         huge()[:, : HUGE[1] // 2],
     )
+
+
+@pytest.mark.xdist_group("huge")
+def test_qk_norm_past_2_to_the_31_elements(huge):
+    spec = QKNormSpec((30, 1, 1), seq_dim=0, triton=True, factor=1.0, eps=1e-6, zero_centered=False)
+    inputs = QKNormInputs(randn(128), randn(128), None, None)
+
+    def tails(packed):
+        packed = packed[:, None].requires_grad_()
+        heads = split_normed_heads(spec, packed, inputs)
+        (dpacked,) = torch.autograd.grad(heads, packed, heads)
+        return [head[:, :, -TAIL:].clone() for head in heads], dpacked[-TAIL:].clone()
+
+    packed = huge()
+    assert_identical(tails(packed), tails(packed[-TAIL:].clone()))
 
 
 @pytest.mark.xdist_group("huge")

@@ -4,6 +4,7 @@ Each op has a `forward` and a `backward` as Triton kernels in this package, and 
 PyTorch in `tpnorm/ops/<op>/reference.py`. Both versions take these tuples.
 """
 
+from collections.abc import Sequence
 from typing import Final, NamedTuple
 
 import torch
@@ -173,6 +174,37 @@ class GatedGrads(NamedTuple):
     dmultiplier: Tensor | None = None
     dbias: Tensor | None = None
     out: Tensor | None = None  # the recomputed activation, for the next linear's wgrad
+
+
+class QKNormSpec(NamedTuple):
+    counts: Sequence[int]  # of query, key and value heads
+    seq_dim: int
+    triton: bool
+    factor: float  # multiplies RoPE's cos and sin
+    eps: float
+    zero_centered: bool
+
+
+class QKNormInputs(NamedTuple):
+    """What QK norm and RoPE read besides the heads. All are contiguous."""
+
+    q_weight: Tensor
+    k_weight: Tensor
+    frequencies: Tensor | None
+    positions: Tensor | None  # [batch, sequence]
+
+
+class QKNormOutputs(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    unnormed: Tensor | None  # for backward: the packed input without its values
+
+
+class QKNormGrads(NamedTuple):
+    dpacked: Tensor
+    dq_weight: Tensor | None
+    dk_weight: Tensor | None
 
 
 class RouterSpec(NamedTuple):

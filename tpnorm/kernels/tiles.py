@@ -141,6 +141,10 @@ def rotary(head_dim: int) -> Tile:
     return Tile(rows=max(1, 1024 // block), block=block, chunks=1, warps=4, stages=3)
 
 
+def qk_norm_backward(head_dim: int) -> Tile:
+    return rotary(head_dim)._replace(occupancy=12)  # whole waves, whether 3 or 4 programs fit
+
+
 # For 16-bit heads on a chip with Hopper's shared memory, by kernel and padded head size.
 # `python -m benchmarks tune_attention` finds them.
 _ATTENTION = {

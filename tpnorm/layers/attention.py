@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from tpnorm.context.api import context_parallel
 from tpnorm.context.attention import StripeCore
 from tpnorm.context.replicas import Replicas
+from tpnorm.kernels.spec import QKNormInputs, QKNormSpec
 from tpnorm.layers.base import ParallelModule, check_options
 from tpnorm.layers.linear import (
     ColumnParallelLinear,
@@ -19,13 +20,14 @@ from tpnorm.layers.linear import (
     placement_of,
 )
 from tpnorm.layers.norm import RMSNorm
-from tpnorm.layers.qk_norm import AcrossHeadsNorm
+from tpnorm.layers.qk_norm import AcrossHeadsNorm, can_fuse, local_weight
 from tpnorm.layers.sublayer import Sublayer, check_sequences
 from tpnorm.layers.uneven import UnevenColumnLinear, UnevenRowLinear, padded
 from tpnorm.ops import checks
 from tpnorm.ops.attention.api import attend
 from tpnorm.ops.backend import Backend, check_backend, uses_triton
 from tpnorm.ops.fp8.formats import check_fp8_width
+from tpnorm.ops.qk_norm.api import split_normed_heads
 from tpnorm.ops.rotary.api import split_heads
 from tpnorm.ops.rotary.frequencies import Rope, rope_frequencies
 from tpnorm.ops.token_layout import TokenLayout, check_window
@@ -204,7 +206,8 @@ class ParallelAttention(NoticesConversion, Sublayer, ParallelModule):
             self._to_heads, self._from_heads = _routes(heads, self._group)
         self.qkv, out = self._projections(heads, qkv_bias, out_bias, backend=backend, **options)
         self.core: Callable[..., Tensor] = _DotProductCore(self.backend)
-        self.q_norm = self.k_norm = None
+        self.q_norm: Any = None
+        self.k_norm: Any = None
         if qk_norm:
             of_norms = self._placement(options.get("device"), options.get("dtype"))
             of_norms.update(eps=qk_norm_eps, zero_centered=qk_norm_zero_centered, backend=backend)
@@ -312,17 +315,21 @@ class ParallelAttention(NoticesConversion, Sublayer, ParallelModule):
         rope, triton = self._rope_for(packed, layout), uses_triton(packed, self.backend)
         frequencies, factor = (None, 1.0) if rope is None else rope[:2]
         positions, seq_dim = None if layout is None else layout.positions, self.seq_dim
-        if self.q_norm is None or self.k_norm is None:
-            counts = self._counts
+        q_norm, k_norm, counts = self.q_norm, self.k_norm, self._counts
+        if q_norm is None or k_norm is None:
             return split_heads(packed, frequencies, positions, counts, seq_dim, triton, factor)
+        if can_fuse(q_norm, k_norm, self.head_dim, self.backend):
+            spec = QKNormSpec(counts, seq_dim, triton, factor, q_norm.eps, q_norm.zero_centered)
+            weights = local_weight(q_norm), local_weight(k_norm)
+            return split_normed_heads(spec, packed, QKNormInputs(*weights, frequencies, positions))
 
         def normed_and_rotated(heads: Tensor, norm: nn.Module) -> Tensor:
-            tokens, counts = self._as_tokens(heads), (heads.shape[1],)
+            tokens, lone = self._as_tokens(heads), (heads.shape[1],)
             normed = norm(tokens.flatten(2) if self.qk_norm_across_heads else tokens).flatten(2)
-            return split_heads(normed, frequencies, positions, counts, seq_dim, triton, factor)[0]
+            return split_heads(normed, frequencies, positions, lone, seq_dim, triton, factor)[0]
 
-        q, k, v = split_heads(packed, None, None, self._counts, seq_dim, triton, 1.0)
-        return normed_and_rotated(q, self.q_norm), normed_and_rotated(k, self.k_norm), v
+        q, k, v = split_heads(packed, None, None, counts, seq_dim, triton, 1.0)
+        return normed_and_rotated(q, q_norm), normed_and_rotated(k, k_norm), v
 
     def _packed_heads(self, features: Tensor) -> Tensor:
         """Turn the output of `qkv` into the packed QKV of the heads that this rank computes."""

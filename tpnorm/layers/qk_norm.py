@@ -1,4 +1,4 @@
-"""A norm over all query heads at once, or all key heads, as in OLMo 2."""
+"""QK norm: on each head, where attention fuses it with RoPE, or over all heads as in OLMo 2."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,9 +8,27 @@ import torch
 from torch import Tensor
 
 from tpnorm.fused.split_norm import split_norm
+from tpnorm.layers.base import is_plain
 from tpnorm.layers.norm import RMSNorm
-from tpnorm.ops.backend import compute_dtype
+from tpnorm.ops.backend import Backend, compute_dtype
 from tpnorm.parallel.reduction import stand_ins
+
+
+def can_fuse(q_norm: Any, k_norm: Any, head_dim: int, backend: Backend) -> bool:
+    """Whether `split_normed_heads` gives what calls of these norms would, unseen by other code."""
+    for norm in (q_norm, k_norm):
+        if not is_plain(norm, RMSNorm) or (norm.hidden_size, norm.backend) != (head_dim, backend):
+            return False
+        has_only_a_weight = norm.elementwise_affine and norm.bias is None
+        if not has_only_a_weight or norm.shard_features or norm.round_before_weight:
+            return False
+    alike = (q_norm.eps, q_norm.zero_centered) == (k_norm.eps, k_norm.zero_centered)
+    return alike and q_norm.out_dtype is None and k_norm.out_dtype is None
+
+
+def local_weight(norm: Any) -> Tensor:
+    """Return the weight to compute with, whose gradient backward sums over the ranks."""
+    return stand_ins(norm._sharding, {"weight": norm.weight})["weight"]
 
 
 class AcrossHeadsNorm(RMSNorm):
@@ -35,7 +53,7 @@ class AcrossHeadsNorm(RMSNorm):
         return torch.cat([by_head[head] for head in heads])
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        weight = self._own_part(stand_ins(self._sharding, {"weight": self.weight})["weight"])
+        weight = self._own_part(local_weight(self))
         share = None
         if max(self._copies) > 1:
             dtype, shape = compute_dtype(x.dtype), (self._head_dim,)

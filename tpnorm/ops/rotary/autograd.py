@@ -11,7 +11,7 @@ from tpnorm.ops.operators import as_operator
 from tpnorm.ops.rotary import reference
 
 
-def _allocate_outputs(packed: Tensor, counts: Sequence[int], seq_dim: int, *_: Any) -> list[Tensor]:
+def allocate_heads(packed: Tensor, counts: Sequence[int], seq_dim: int, *_: Any) -> list[Tensor]:
     """Allocate `[b, heads, s, d]`s in the tokens' order, so attention's output needs no copy."""
     outer, inner, width = packed.shape
     dim = width // sum(counts)
@@ -26,10 +26,11 @@ def _allocate_outputs(packed: Tensor, counts: Sequence[int], seq_dim: int, *_: A
     return heads
 
 
-def _allocate_grads(dheads: Sequence[Tensor], seq_dim: int) -> Tensor:
-    batch, _, length, dim = dheads[0].shape
-    width = sum([dhead.shape[1] for dhead in dheads]) * dim
-    return dheads[0].new_empty((batch, length, width) if seq_dim else (length, batch, width))
+def allocate_packed(heads: Sequence[Tensor], seq_dim: int) -> Tensor:
+    """Allocate the packed tensor that would split into `heads`."""
+    batch, _, length, dim = heads[0].shape
+    width = sum([head.shape[1] for head in heads]) * dim
+    return heads[0].new_empty((batch, length, width) if seq_dim else (length, batch, width))
 
 
 def forward(
@@ -41,7 +42,7 @@ def forward(
     triton: bool,
     factor: float,
 ) -> list[Tensor]:
-    heads = _allocate_outputs(packed, counts, seq_dim)
+    heads = allocate_heads(packed, counts, seq_dim)
     if packed.numel():
         path = kernel_module("rotary") if triton else reference
         path.forward(packed.contiguous(), frequencies, positions, factor, seq_dim, heads)
@@ -56,7 +57,7 @@ def backward(
     triton: bool,
     factor: float,
 ) -> Tensor:
-    dpacked = _allocate_grads(dheads, seq_dim)
+    dpacked = allocate_packed(dheads, seq_dim)
     if dpacked.numel():
         path = kernel_module("rotary") if triton else reference
         path.backward(dheads, frequencies, positions, factor, seq_dim, dpacked)
@@ -103,12 +104,12 @@ def _save_for_op(ctx: Any, *arguments: Any) -> None:
 _backward_op = as_operator(
     "join_heads",
     backward,
-    lambda dheads, frequencies, positions, seq_dim, *_: _allocate_grads(dheads, seq_dim),
+    lambda dheads, frequencies, positions, seq_dim, *_: allocate_packed(dheads, seq_dim),
 )
 apply_compiled = as_operator(
     "split_heads",
     forward,
-    lambda packed, frequencies, positions, *others: _allocate_outputs(packed, *others),
+    lambda packed, frequencies, positions, *others: allocate_heads(packed, *others),
     _save_for_op,
     lambda ctx, needs_grad, dheads: [_backward_op(dheads, *ctx.saved_tensors, *ctx.options)],
 )

@@ -9,7 +9,7 @@ from torch import Tensor
 from tpnorm.ops.backend import compute_dtype
 
 
-def _rotated(
+def rotated(
     x: Tensor, frequencies: Tensor | None, positions: Tensor | None, factor: float, sign: int
 ) -> Tensor:
     """Apply RoPE to `x[batch, heads, sequence, head_dim]`, or its transpose if `sign` is -1."""
@@ -25,7 +25,7 @@ def _rotated(
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1)
 
 
-def _views(packed: Tensor, heads: list[Tensor], seq_dim: int) -> Sequence[Tensor]:
+def views_by_group(packed: Tensor, heads: Sequence[Tensor], seq_dim: int) -> Sequence[Tensor]:
     """Return a view of `packed` for each of `heads`, as `[b, KV group, head in group, s, d]`."""
     groups = heads[1].shape[1] if len(heads) > 1 else 1
     pattern = f"{'b s' if seq_dim else 's b'} (g slot d) -> b g slot s d"
@@ -41,10 +41,10 @@ def forward(
     seq_dim: int,
     heads: list[Tensor],
 ) -> None:
-    for name, view, head in zip("qkv", _views(packed, heads, seq_dim), heads, strict=False):
+    for name, view, head in zip("qkv", views_by_group(packed, heads, seq_dim), heads, strict=False):
         unrotated = rearrange(view, "b g slot s d -> b (g slot) s d")
         head.copy_(
-            unrotated if name == "v" else _rotated(unrotated, frequencies, positions, factor, 1)
+            unrotated if name == "v" else rotated(unrotated, frequencies, positions, factor, 1)
         )
 
 
@@ -56,6 +56,8 @@ def backward(
     seq_dim: int,
     dpacked: Tensor,
 ) -> None:
-    for name, view, dhead in zip("qkv", _views(dpacked, dheads, seq_dim), dheads, strict=False):
-        unrotated = dhead if name == "v" else _rotated(dhead, frequencies, positions, factor, -1)
+    for name, view, dhead in zip(
+        "qkv", views_by_group(dpacked, dheads, seq_dim), dheads, strict=False
+    ):
+        unrotated = dhead if name == "v" else rotated(dhead, frequencies, positions, factor, -1)
         view.copy_(unrotated.reshape(view.shape))

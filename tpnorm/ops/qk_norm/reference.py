@@ -1,0 +1,57 @@
+"""The split into normed heads in plain PyTorch, with the signatures and results of the kernels."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tpnorm.kernels.spec import QKNormGrads, QKNormInputs, QKNormOutputs, QKNormSpec
+from tpnorm.ops.backend import compute_dtype
+from tpnorm.ops.rotary.reference import rotated, views_by_group
+
+
+def _normed(spec: QKNormSpec, grouped: Tensor) -> tuple[Tensor, Tensor]:
+    """Return one of `views_by_group` as normed `[b, heads, s, d]`, and the factor that did it."""
+    x = grouped.flatten(1, 2).to(compute_dtype(grouped.dtype)).contiguous()
+    rstd = torch.rsqrt((x * x).mean(-1, keepdim=True) + spec.eps)
+    return x * rstd, rstd
+
+
+def _weighted(spec: QKNormSpec, x: Tensor, weight: Tensor) -> Tensor:
+    weight = weight.to(x.dtype)
+    return x * (weight + 1 if spec.zero_centered else weight)
+
+
+def forward(spec: QKNormSpec, packed: Tensor, inputs: QKNormInputs, outputs: QKNormOutputs) -> None:
+    q, k, v, unnormed = outputs
+    *queries_and_keys, values = views_by_group(packed, [q, k, v], spec.seq_dim)
+    for out, grouped, weight in zip((q, k), queries_and_keys, inputs[:2], strict=True):
+        y = _weighted(spec, _normed(spec, grouped)[0], weight)
+        out.copy_(rotated(y, inputs.frequencies, inputs.positions, spec.factor, 1))
+    v.copy_(values.flatten(1, 2))
+    if unnormed is not None:
+        copies = views_by_group(unnormed, [q, k], spec.seq_dim)
+        for copy, grouped in zip(copies, queries_and_keys, strict=True):
+            copy.copy_(grouped)
+
+
+def backward(
+    spec: QKNormSpec,
+    dheads: Sequence[Tensor],
+    unnormed: Tensor,
+    inputs: QKNormInputs,
+    grads: QKNormGrads,
+) -> None:
+    *targets, dvalues = views_by_group(grads.dpacked, dheads, spec.seq_dim)
+    saved = views_by_group(unnormed, dheads[:2], spec.seq_dim)
+    of_each_norm = zip(dheads[:2], saved, inputs[:2], targets, grads[1:], strict=True)
+    for dout, grouped, weight, target, dweight in of_each_norm:
+        normed, rstd = _normed(spec, grouped)
+        dout = dout.to(normed.dtype).contiguous()
+        dy = rotated(dout, inputs.frequencies, inputs.positions, spec.factor, -1)
+        if dweight is not None:
+            dweight.copy_((dy * normed).sum((0, 1, 2)))
+        dnormed = _weighted(spec, dy, weight)
+        dx = (dnormed - normed * (dnormed * normed).mean(-1, keepdim=True)) * rstd
+        target.copy_(dx.reshape(target.shape))
+    dvalues.copy_(dheads[2].reshape(dvalues.shape))
