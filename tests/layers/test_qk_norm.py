@@ -7,14 +7,18 @@ import torch
 import torch.distributed as dist
 
 import tpnorm
+from tests.ops.accuracy import needs_triton
+from tests.ops.paths import kernels_only
 from tests.parity import DEVICE, KINDS, assert_same, own, randn, randomise, run, tp_group, twins
 from tpnorm.layers import attention
 
 HIDDEN, DIM = 32, 8
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
 
 
-def _attention(group=None):
-    return tpnorm.ParallelAttention(HIDDEN, 4, 2, qk_norm=True, tp_group=group, device=DEVICE)
+def _attention(group=None, **options):
+    options |= {"qk_norm": True, "rope_scaling": YARN, "tp_group": group, "device": DEVICE}
+    return tpnorm.ParallelAttention(HIDDEN, 4, 2, **options)
 
 
 def _watched():
@@ -49,6 +53,33 @@ def test_a_replaced_norm_gives_what_its_call_gives(options, is_fused):
     for result, want in zip(got, run(layer, x, upstream), strict=True):
         assert_same(result, want)
     assert shapes == [(5, 2, 4, DIM)]
+
+
+@needs_triton
+def test_one_kernel_runs_each_way():
+    with kernels_only() as launched:
+        run(_attention(), randn(5, 2, HIDDEN), randn(5, 2, HIDDEN))
+    assert launched == {"qk_norm_forward", "qk_norm_backward"}
+
+
+@pytest.mark.usefixtures("without_interpreter")
+def test_a_norm_whose_heads_the_core_ignores_gets_no_gradient():
+    layer = _attention()
+    layer.core = lambda q, k, v, **_: 2 * q
+    layer(randn(5, 2, HIDDEN)).backward(randn(5, 2, HIDDEN))
+    assert layer.q_norm.weight.grad is not None
+    assert layer.k_norm.weight.grad is None
+
+
+@pytest.mark.ranks(2)
+def test_norms_that_do_not_fit_the_heads_are_refused():
+    group = tp_group("group")
+    for across, message in ((True, "must end in hidden_size=8"), (False, "this rank's 4 of")):
+        layer = _attention(group, qk_norm_across_heads=across)
+        options = {"shard_features": not across, "tp_group": group, "device": DEVICE}
+        layer.q_norm, layer.k_norm = (tpnorm.RMSNorm(DIM, **options) for _ in range(2))
+        with pytest.raises(ValueError, match=message):
+            layer(randn(3, 2, HIDDEN))
 
 
 @pytest.mark.ranks(2)

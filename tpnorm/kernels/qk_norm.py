@@ -18,6 +18,7 @@ from tpnorm.kernels import tiles
 from tpnorm.kernels.blocks import row_sum
 from tpnorm.kernels.launch import Config, chip, head_strides, launch
 from tpnorm.kernels.partials import sum_partials
+from tpnorm.kernels.rotary import angles, tokens_from
 from tpnorm.kernels.spec import QKNormGrads, QKNormInputs, QKNormOutputs, QKNormSpec
 
 
@@ -58,26 +59,15 @@ def _load_weight(WEIGHT: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tens
 
 
 @triton.jit
-def _tokens(
-    top: tl.tensor, batch: tl.int32, length: tl.int32, C: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Return the packed rows from `top` on, their sequences and places, and which ones exist."""
-    row = top + tl.arange(0, C.rows)[:, None]
-    sample, s = (row // length, row % length) if C.batch_first else (row % batch, row // batch)
-    return row.to(tl.int64), sample.to(tl.int64), s.to(tl.int64), row < batch * length
-
-
-@triton.jit
 def _cos_and_sin(
     FREQUENCIES: tl.tensor, POSITIONS: tl.tensor, sample: tl.tensor, s: tl.tensor,
     length: tl.int32, live: tl.tensor, factor: tl.float32, C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     cos, sin = 1.0, 0.0
     if FREQUENCIES is not None:
-        lane = tl.arange(0, C.block)[None, :]
-        position = s if POSITIONS is None else tl.load(POSITIONS + sample * length + s, live, 0)
-        angle = position.to(tl.float32) * tl.load(FREQUENCIES + lane, lane < C.half, 0.0)
-        cos, sin = tl.where(lane < C.half, tl.cos(angle) * factor, 1.0), tl.sin(angle) * factor
+        angle = angles(FREQUENCIES, POSITIONS, sample, s, length, live, C)
+        is_turned = tl.arange(0, C.block)[None, :] < C.half
+        cos, sin = tl.where(is_turned, tl.cos(angle) * factor, 1.0), tl.sin(angle) * factor
     return cos, sin
 
 
@@ -113,7 +103,7 @@ def qk_norm_forward_kernel(
     batch: tl.int32, length: tl.int32, factor: tl.float32, eps: tl.float32, C: tl.constexpr,
 ) -> None:  # fmt: skip
     group = tl.program_id(0) % C.groups
-    row, sample, s, live = _tokens(tl.program_id(0) // C.groups * C.rows, batch, length, C)
+    row, sample, s, live = tokens_from(tl.program_id(0) // C.groups * C.rows, batch, length, C)
     turn = _cos_and_sin(FREQUENCIES, POSITIONS, sample, s, length, live, factor, C)
     packed = PACKED + (row * C.groups + group) * ((C.queries + 2) * C.dim)
     unnormed = (row * C.groups + group) * ((C.queries + 1) * C.dim)
@@ -172,7 +162,7 @@ def qk_norm_backward_kernel(
     for first in range(0, pieces - tl.program_id(0), tl.num_programs(0)):
         piece = first + tl.program_id(0)
         group = piece % C.groups
-        row, sample, s, live = _tokens(piece // C.groups * C.rows, batch, length, C)
+        row, sample, s, live = tokens_from(piece // C.groups * C.rows, batch, length, C)
         turn = _cos_and_sin(FREQUENCIES, POSITIONS, sample, s, length, live, factor, C)
         dpacked = DPACKED + (row * C.groups + group) * ((C.queries + 2) * C.dim)
         unnormed = UNNORMED + (row * C.groups + group) * ((C.queries + 1) * C.dim)
@@ -194,42 +184,30 @@ def qk_norm_backward_kernel(
 
 
 @functools.cache
-def _config(
-    is_backward: bool,
-    dim: int,
-    half: int,
-    groups: int,
-    queries: int,
-    seq_dim: int,
-    zero_centered: bool,
-) -> Config:
-    return Config(
-        qk_norm_backward_kernel if is_backward else qk_norm_forward_kernel,
-        tiles.qk_norm_backward(dim) if is_backward else tiles.rotary(dim),
-        dim=dim,
-        half=half,  # how many pairs RoPE turns
-        groups=groups,
-        queries=queries,  # in each KV group
-        batch_first=seq_dim == 1,
-        zero_centered=zero_centered,
+def _configs(
+    dim: int, half: int, groups: int, queries: int, seq_dim: int, zero_centered: bool
+) -> tuple[Config, Config]:
+    values = {"dim": dim, "half": half, "groups": groups, "queries": queries // groups}
+    values |= {"batch_first": seq_dim == 1, "zero_centered": zero_centered}
+    return (
+        Config(qk_norm_forward_kernel, tiles.rotary(dim), **values),
+        Config(qk_norm_backward_kernel, tiles.qk_norm_backward(dim), **values),
     )
 
 
-def _config_for(is_backward: bool, spec: QKNormSpec, inputs: QKNormInputs) -> Config:
-    queries, groups, _ = spec.counts
-    dim = inputs.q_weight.shape[0]
+def _forward_and_backward(spec: QKNormSpec, inputs: QKNormInputs) -> tuple[Config, Config]:
+    """Return the two kernels' configs, in which `half` is the number of pairs that RoPE turns."""
+    (queries, groups, _), dim = spec.counts, inputs.q_weight.shape[0]
     half = 0 if inputs.frequencies is None else inputs.frequencies.shape[0]
-    return _config(
-        is_backward, dim, half, groups, queries // groups, spec.seq_dim, spec.zero_centered
-    )
+    return _configs(dim, half, groups, queries, spec.seq_dim, spec.zero_centered)
 
 
 def forward(spec: QKNormSpec, packed: Tensor, inputs: QKNormInputs, outputs: QKNormOutputs) -> None:
     """Fill `outputs` from the contiguous `packed`."""
-    config = _config_for(False, spec, inputs)
+    config, _ = _forward_and_backward(spec, inputs)
     batch, _, length, _ = outputs.q.shape
     programs = tiles.ceil_div(batch * length, config.rows) * config.groups
-    tensors, strides = (packed, *inputs, *outputs), head_strides(outputs[:3])
+    tensors, strides = (packed, *inputs, *outputs), head_strides([outputs.q, outputs.k, outputs.v])
     scalars = (batch, length, spec.factor, spec.eps)
     launch(config, programs, packed.get_device(), tensors, strides, scalars)
 
@@ -242,7 +220,8 @@ def backward(
     grads: QKNormGrads,
 ) -> None:
     """Fill `grads` from the gradients of q, k and v."""
-    config, device = _config_for(True, spec, inputs), unnormed.get_device()
+    _, config = _forward_and_backward(spec, inputs)
+    device = unnormed.get_device()
     dheads = [dhead if dhead.stride(3) == 1 else dhead.contiguous() for dhead in dheads]
     batch, _, length, dim = dheads[0].shape
     pieces = tiles.ceil_div(batch * length, config.rows) * config.groups

@@ -19,6 +19,27 @@ from tpnorm.kernels.launch import Config, head_strides, launch
 
 
 @triton.jit
+def tokens_from(
+    top: tl.tensor, batch: tl.int32, length: tl.int32, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Return the packed rows from `top` on, their sequences and places, and which ones exist."""
+    row = top + tl.arange(0, C.rows)[:, None]
+    sample, s = (row // length, row % length) if C.batch_first else (row % batch, row // batch)
+    return row.to(tl.int64), sample.to(tl.int64), s.to(tl.int64), row < batch * length
+
+
+@triton.jit
+def angles(
+    FREQUENCIES: tl.tensor, POSITIONS: tl.tensor, sample: tl.tensor, s: tl.tensor,
+    length: tl.int32, live: tl.tensor, C: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Return each token's angle for each pair of features, and 0 in the lanes past those."""
+    lane = tl.arange(0, C.block)[None, :]
+    position = s if POSITIONS is None else tl.load(POSITIONS + sample * length + s, live, 0)
+    return position.to(tl.float32) * tl.load(FREQUENCIES + lane, lane < C.half, 0.0)
+
+
+@triton.jit
 def _copy_halves(
     source: tl.tensor, target: tl.tensor, live: tl.tensor, half: tl.constexpr, C: tl.constexpr
 ) -> None:
@@ -55,20 +76,16 @@ def rotary_kernel(
     batch: tl.int32, length: tl.int32, factor: tl.float32, C: tl.constexpr,
 ) -> None:  # fmt: skip
     group = tl.program_id(0) % C.groups
-    row = tl.program_id(0) // C.groups * C.rows + tl.arange(0, C.rows)[:, None]
-    b, s = (row // length, row % length) if C.batch_first else (row % batch, row // batch)
-    b, s = b.to(tl.int64), s.to(tl.int64)
+    row, b, s, live = tokens_from(tl.program_id(0) // C.groups * C.rows, batch, length, C)
     lane = tl.arange(0, C.block)[None, :]
-    live = row < batch * length
     rotate: tl.constexpr = FREQUENCIES is not None
     cos, sin = 1.0, 0.0
     if rotate:
-        position = s if POSITIONS is None else tl.load(POSITIONS + b * length + s, live, 0)
-        angle = position.to(tl.float32) * tl.load(FREQUENCIES + lane, lane < C.half, 0.0)
+        angle = angles(FREQUENCIES, POSITIONS, b, s, length, live, C)
         cos, sin = tl.cos(angle) * factor, tl.sin(angle) * (-factor if C.reverse else factor)
 
     dim: tl.constexpr = 2 * (C.half + C.half_of_rest)
-    packed = PACKED + (row.to(tl.int64) * C.groups + group) * (C.slots * dim) + lane
+    packed = PACKED + (row * C.groups + group) * (C.slots * dim) + lane
     q = Q + b * q_batch + s * q_seq + group * C.queries * q_head + lane
     for head in tl.range(C.queries, num_stages=C.stages):
         _move_head(packed + head * dim, q + head * q_head, cos, sin, live, rotate, C)

@@ -310,6 +310,12 @@ class ParallelAttention(NoticesConversion, Sublayer, ParallelModule):
             return Rope(torch.where(largest >= long_from, long_frequencies, frequencies), factor)
         return Rope(long_frequencies if largest >= long_from else frequencies, factor)
 
+    def _fuses_qk_norm(self) -> bool:
+        # Another core may leave q or k unused, and that one's norm must then get no gradient.
+        if self.qk_norm_across_heads or not isinstance(self.core, (_DotProductCore, StripeCore)):
+            return False
+        return can_fuse(self.q_norm, self.k_norm, self.head_dim, self.backend)
+
     def _heads(self, packed: Tensor, layout: TokenLayout | None) -> Sequence[Tensor]:
         """Split packed QKV into q, k and v, with any QK norm and RoPE applied."""
         rope, triton = self._rope_for(packed, layout), uses_triton(packed, self.backend)
@@ -318,7 +324,7 @@ class ParallelAttention(NoticesConversion, Sublayer, ParallelModule):
         q_norm, k_norm, counts = self.q_norm, self.k_norm, self._counts
         if q_norm is None or k_norm is None:
             return split_heads(packed, frequencies, positions, counts, seq_dim, triton, factor)
-        if can_fuse(q_norm, k_norm, self.head_dim, self.backend):
+        if self._fuses_qk_norm():
             spec = QKNormSpec(counts, seq_dim, triton, factor, q_norm.eps, q_norm.zero_centered)
             weights = local_weight(q_norm), local_weight(k_norm)
             return split_normed_heads(spec, packed, QKNormInputs(*weights, frequencies, positions))

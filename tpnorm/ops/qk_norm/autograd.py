@@ -69,7 +69,8 @@ def _gradients(
     """Return the gradients of `packed` and the two weights, or None where one needs none."""
     refuse_double_backward("tpnorm's attention")
     unnormed, *inputs = ctx.saved_tensors
-    grads = run(ctx.spec, list(dheads), unnormed, QKNormInputs(*inputs), any(needs_grad[1:3]))
+    _packed, trains_q, trains_k, *_ = needs_grad
+    grads = run(ctx.spec, list(dheads), unnormed, QKNormInputs(*inputs), trains_q or trains_k)
     return [grad if needed else None for grad, needed in zip(grads, needs_grad, strict=False)]
 
 

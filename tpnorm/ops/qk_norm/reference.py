@@ -25,7 +25,8 @@ def _weighted(spec: QKNormSpec, x: Tensor, weight: Tensor) -> Tensor:
 def forward(spec: QKNormSpec, packed: Tensor, inputs: QKNormInputs, outputs: QKNormOutputs) -> None:
     q, k, v, unnormed = outputs
     *queries_and_keys, values = views_by_group(packed, [q, k, v], spec.seq_dim)
-    for out, grouped, weight in zip((q, k), queries_and_keys, inputs[:2], strict=True):
+    weights = inputs.q_weight, inputs.k_weight
+    for out, grouped, weight in zip((q, k), queries_and_keys, weights, strict=True):
         y = _weighted(spec, _normed(spec, grouped)[0], weight)
         out.copy_(rotated(y, inputs.frequencies, inputs.positions, spec.factor, 1))
     v.copy_(values.flatten(1, 2))
@@ -43,8 +44,10 @@ def backward(
     grads: QKNormGrads,
 ) -> None:
     *targets, dvalues = views_by_group(grads.dpacked, dheads, spec.seq_dim)
-    saved = views_by_group(unnormed, dheads[:2], spec.seq_dim)
-    of_each_norm = zip(dheads[:2], saved, inputs[:2], targets, grads[1:], strict=True)
+    dq, dk, dv = dheads
+    saved = views_by_group(unnormed, [dq, dk], spec.seq_dim)
+    weights, dweights = (inputs.q_weight, inputs.k_weight), (grads.dq_weight, grads.dk_weight)
+    of_each_norm = zip((dq, dk), saved, weights, targets, dweights, strict=True)
     for dout, grouped, weight, target, dweight in of_each_norm:
         normed, rstd = _normed(spec, grouped)
         dout = dout.to(normed.dtype).contiguous()
@@ -54,4 +57,4 @@ def backward(
         dnormed = _weighted(spec, dy, weight)
         dx = (dnormed - normed * (dnormed * normed).mean(-1, keepdim=True)) * rstd
         target.copy_(dx.reshape(target.shape))
-    dvalues.copy_(dheads[2].reshape(dvalues.shape))
+    dvalues.copy_(dv.reshape(dvalues.shape))
