@@ -142,7 +142,7 @@ def rotary(head_dim: int) -> Tile:
 
 
 def qk_norm_backward(head_dim: int) -> Tile:
-    return rotary(head_dim)._replace(occupancy=12)  # whole waves, whether 3 or 4 programs fit
+    return rotary(head_dim)._replace(stages=1, occupancy=4)
 
 
 # For 16-bit heads on a chip with Hopper's shared memory, by kernel and padded head size.
