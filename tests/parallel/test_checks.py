@@ -163,8 +163,11 @@ def test_a_gradient_that_nothing_sums(kind):
     group = tp_group(kind)
     _train(_block(group, tpnorm.replicate(nn.LayerNorm(16, device=DEVICE), group)), _block_loss)
     for first in (nn.LayerNorm(16), nn.Linear(16, 16), tpnorm.RMSNorm(16)):
+        block = _block(group, first)
+        # torch's foreach step, its default on a GPU, itself refuses plain tensors among DTensors.
+        optimizer = torch.optim.AdamW(block.parameters(), foreach=kind != "mesh")
         with pytest.raises(ValueError, match=r"another gradient on each rank.*tpnorm.replicate"):
-            _train(_block(group, first), _block_loss)
+            _train(block, _block_loss, optimizer=optimizer)
     with pytest.raises(ValueError, match="needs reduce_grad=True"):
         _train(_block(group, nn.Identity(), reduce_grad=False), _block_loss)
 
