@@ -165,10 +165,9 @@ def test_state_dicts_load(name):
 
 @pytest.mark.ranks(2)
 def test_each_ranks_state_dict_loads():
-    if dist.get_backend() != "gloo":
-        pytest.skip("the modules and their inputs are on the CPU")
+    group = dist.new_group(backend="gloo")  # the modules and their inputs are on the CPU
     states = torch.load(FOLDER / f"rank_{dist.get_rank()}_of_2.pt", weights_only=True)
     for name, build in probes.STORED.items():
-        module = build(dist.group.WORLD)
+        module = build(group)
         module.load_state_dict(states[name])
-        _assert_released_output(name, module, dist.group.WORLD)
+        _assert_released_output(name, module, group)
