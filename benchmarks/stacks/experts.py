@@ -37,7 +37,7 @@ class SparseSizes(Sizes):
         return 2 * self.hidden // self.heads  # as in Qwen3-30B-A3B
 
     def shrunk(self, tiny: bool) -> "SparseSizes":
-        small: Any = replace(super().shrunk(tiny), ffn=16, experts=8, top_k=4)  # type: ignore[call-arg]
+        small: Any = replace(super().shrunk(tiny), ffn=16, experts=16, top_k=4)  # type: ignore[call-arg]
         return small if tiny else self
 
 
