@@ -23,9 +23,10 @@ TIMEOUT = 240
 MOST_SHARERS = 4  # Ranks on one GPU take turns. Larger worlds would crawl, and stay on the CPU.
 
 # conftest comes first: Triton reads its interpreter setting once, at import. PEFT brings
-# transformers and the hub's client, which then ignore a test's HF_ variables.
+# transformers and the hub's client, which then ignore a test's HF_ variables. It also starts CUDA.
 multiprocessing.set_forkserver_preload(
-    ["tests.conftest", "tests.train.jobs", "torch._inductor.compile_fx", "peft"]
+    ["tests.conftest", "tests.train.jobs", "torch._inductor.compile_fx"]
+    + ["peft"] * (not torch.cuda.is_available())
 )
 
 
