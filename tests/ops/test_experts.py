@@ -189,6 +189,8 @@ def test_real_sizes_are_right_and_repeat_their_bits(hidden, ffn):
 
 @pytest.mark.gpu
 @needs_triton
+@pytest.mark.xdist_group("huge")
+@pytest.mark.usefixtures("much_gpu_memory")
 @pytest.mark.parametrize("hidden", [4096, 4100], ids=["by TMA", "unaligned"])
 def test_tokens_rows_and_weights_past_two_to_the_31_elements(hidden):
     """Only the last tokens are not zero, and only they choose the last expert."""

@@ -38,18 +38,15 @@ def block_inputs(rows):
 
 
 @pytest.fixture
-def huge():
+def huge(much_gpu_memory):
     """Makes zeros with a random tail, which lies wholly past element 2^31."""
-    if torch.cuda.mem_get_info()[0] < 26 * 2**30:
-        pytest.skip("needs 26 GiB of free GPU memory")
 
     def make():
         tensor = torch.zeros(HUGE, dtype=BF16, device="cuda")
         tensor[-TAIL:] = randn(TAIL, HUGE[1], dtype=BF16)
         return tensor
 
-    yield make
-    torch.cuda.empty_cache()
+    return make
 
 
 def assert_tails_accurate(fused, plain, x, vector, dy):
