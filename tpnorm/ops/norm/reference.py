@@ -13,6 +13,7 @@ from tpnorm.kernels.spec import (
     NormSaved,
     NormSpec,
     NormUpstream,
+    QKNormSpec,
     Seed,
     WantedVectors,
 )
@@ -39,7 +40,7 @@ def _dropout(x: Tensor, spec: NormSpec, seed: Seed, branch: int) -> Tensor:
     return torch.where(keep, x * scale, 0)
 
 
-def weighted(x: Tensor, weight: Tensor | None, spec: NormSpec) -> Tensor:
+def weighted(x: Tensor, weight: Tensor | None, spec: NormSpec | QKNormSpec) -> Tensor:
     if weight is None:
         return x
     weight = weight.to(x.dtype)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tpnorm.kernels.spec import QKNormGrads, QKNormInputs, QKNormOutputs, QKNormSpec
 from tpnorm.ops.backend import compute_dtype
+from tpnorm.ops.norm.reference import weighted
 from tpnorm.ops.rotary.reference import rotated, views_by_group
 
 
@@ -17,17 +18,12 @@ def _normed(spec: QKNormSpec, grouped: Tensor) -> tuple[Tensor, Tensor]:
     return x * rstd, rstd
 
 
-def _weighted(spec: QKNormSpec, x: Tensor, weight: Tensor) -> Tensor:
-    weight = weight.to(x.dtype)
-    return x * (weight + 1 if spec.zero_centered else weight)
-
-
 def forward(spec: QKNormSpec, packed: Tensor, inputs: QKNormInputs, outputs: QKNormOutputs) -> None:
     q, k, v, unnormed = outputs
     *queries_and_keys, values = views_by_group(packed, [q, k, v], spec.seq_dim)
     weights = inputs.q_weight, inputs.k_weight
     for out, grouped, weight in zip((q, k), queries_and_keys, weights, strict=True):
-        y = _weighted(spec, _normed(spec, grouped)[0], weight)
+        y = weighted(_normed(spec, grouped)[0], weight, spec)
         out.copy_(rotated(y, inputs.frequencies, inputs.positions, spec.factor, 1))
     v.copy_(values.flatten(1, 2))
     if unnormed is not None:
@@ -54,7 +50,7 @@ def backward(
         dy = rotated(dout, inputs.frequencies, inputs.positions, spec.factor, -1)
         if dweight is not None:
             dweight.copy_((dy * normed).sum((0, 1, 2)))
-        dnormed = _weighted(spec, dy, weight)
+        dnormed = weighted(dy, weight, spec)
         dx = (dnormed - normed * (dnormed * normed).mean(-1, keepdim=True)) * rstd
         target.copy_(dx.reshape(target.shape))
     dvalues.copy_(dv.reshape(dvalues.shape))
