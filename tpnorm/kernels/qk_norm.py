@@ -2,8 +2,9 @@
 
     x -> normed = x / sqrt(mean(x^2) + eps) -> normed * weight -> RoPE
 
-A lane holds two features of a head, `a` and `b`: a pair that RoPE turns, or else two of the rest.
-Forward also copies the queries and keys to `unnormed`, from which backward finds the norms again.
+Each lane of a block holds two features of a head, `a` and `b`. The first `half` lanes have the
+pairs that RoPE turns, and any others have the features that it leaves alone. Forward also copies
+the queries and keys to `unnormed`, from which backward recomputes their statistics.
 """
 
 import functools

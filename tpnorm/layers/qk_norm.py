@@ -15,7 +15,7 @@ from tpnorm.parallel.reduction import stand_ins
 
 
 def can_fuse(q_norm: Any, k_norm: Any, head_dim: int, backend: Backend) -> bool:
-    """Whether `split_normed_heads` gives what calls of these norms would, unseen by other code."""
+    """Whether both are RMSNorms with no hook, and with only the options that the kernel has."""
     for norm in (q_norm, k_norm):
         if not is_plain(norm, RMSNorm) or (norm.hidden_size, norm.backend) != (head_dim, backend):
             return False

@@ -160,7 +160,7 @@ def keep_for_weight_pass(output: Tensor) -> Tensor:
     call = _split_call()
     if call is None or output.grad_fn is None:
         return output
-    _input_with_grad(call)
+    _input_with_grad(call)  # only for its refusal of a stage that has none
     kept = _kept.get(call.stage)
     if kept is None or kept.all_kwargs is not call.all_kwargs:
         kept = _kept[call.stage] = _KeptNodes(call)
