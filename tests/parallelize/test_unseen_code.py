@@ -1,6 +1,7 @@
 """Models with code that tpnorm has never seen are right, or are refused."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -158,3 +159,21 @@ def test_packed_documents_that_would_leak_are_refused():
     padded = {name: tensor.flip(1) for name, tensor in tiny_batch(DEVICE).items()}
     padded["position_ids"] = (padded["attention_mask"].cumsum(1) - 1).clamp(min=0)
     assert_same_results(model, plain, padded)
+
+
+@pytest.mark.parametrize("change", ["a rare clamp", "across features", "kept for later"])
+def test_the_trial_frees_each_run_without_a_garbage_collection(change):
+    def activations():
+        return {id(t) for t in gc.get_objects() if type(t) is torch.Tensor and t.dim() == 3}
+
+    model = small()
+    mlp = model.model.layers[0].mlp
+    mlp.__class__ = type("Changed", (type(mlp),), {"forward": CHANGES[change][1]})
+    gc.collect()
+    gc.disable()
+    try:
+        before = activations()
+        make_plan(model, {}, ranks=2, device=torch.empty(0, device=DEVICE).device)
+        assert activations() <= before
+    finally:
+        gc.enable()

@@ -1,5 +1,6 @@
 """Runs a model's twin on a small input, and decides for each module what becomes of it."""
 
+import copy
 import fnmatch
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -115,7 +116,8 @@ class _Planner:
             if found is not None:
                 self.plan.sublayers[module] = found
         except Unsplittable as failure:
-            self.failures[module] = failure
+            # A copy has no traceback, which would keep the run's tensors.
+            self.failures[module] = copy.copy(failure)
             self.plan.sublayers.pop(module, None)
         finally:
             self.is_busy = False

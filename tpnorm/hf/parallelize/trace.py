@@ -94,6 +94,29 @@ def _state(module: nn.Module) -> list[Any]:
     return [(id(tensor), version_of(tensor), tensor) for tensor in tensors]
 
 
+def _fresh(
+    result: Run, own_heads: Callable[[Tensor], Tensor], value: Any, in_mapping: bool = False
+) -> Any:
+    """Copy an argument from new leaves of autograd's graph, and note them in `result`."""
+    if type(value) in (tuple, list):
+        return type(value)([_fresh(result, own_heads, entry, in_mapping) for entry in value])
+    if isinstance(value, Mapping):
+        fresh_entry = partial(_fresh, result, own_heads, in_mapping=True)
+        result.mappings.append(_map_values(fresh_entry, value))
+        return result.mappings[-1]
+    if not isinstance(value, Tensor):
+        return value
+    is_first = result.x is None and value.is_floating_point()
+    leaf = value.detach().requires_grad_(value.requires_grad or is_first)
+    if is_first:
+        result.x, result.given_x = leaf, leaf.clone()
+        return result.given_x
+    if in_mapping and leaf.requires_grad:
+        result.from_mappings.add(leaf)
+        return own_heads(leaf).clone()
+    return leaf.clone()
+
+
 def run(
     call: Call,
     forwards: Mapping[nn.Module, Callable[..., Tensor]],
@@ -107,24 +130,6 @@ def run(
     """
     result = Run(observer=Observer(original))
 
-    def fresh(value: Any, in_mapping: bool = False) -> Any:
-        if type(value) in (tuple, list):
-            return type(value)([fresh(entry, in_mapping) for entry in value])
-        if isinstance(value, Mapping):
-            result.mappings.append(_map_values(partial(fresh, in_mapping=True), value))
-            return result.mappings[-1]
-        if not isinstance(value, Tensor):
-            return value
-        is_first = result.x is None and value.is_floating_point()
-        leaf = value.detach().requires_grad_(value.requires_grad or is_first)
-        if is_first:
-            result.x, result.given_x = leaf, leaf.clone()
-            return result.given_x
-        if in_mapping and leaf.requires_grad:
-            result.from_mappings.add(leaf)
-            return own_heads(leaf).clone()
-        return leaf.clone()
-
     def record(child: nn.Module, forward: Callable[..., Tensor], x: Tensor) -> Tensor:
         if child in result.steps:
             raise Unsplittable("it calls one of its linears or norms twice")
@@ -133,8 +138,8 @@ def run(
         result.steps[child] = Step(x, out, node, out.grad_fn, values, out.detach().clone())
         return out
 
-    args = fresh(call.args)
-    kwargs = {name: fresh(value) for name, value in call.kwargs.items()}
+    args = _fresh(result, own_heads, call.args)
+    kwargs = {name: _fresh(result, own_heads, value) for name, value in call.kwargs.items()}
     with ExitStack() as stack:
         for child, forward in forwards.items():
             stack.enter_context(overridden(child, "forward", partial(record, child, forward)))
