@@ -161,14 +161,26 @@ def test_packed_documents_that_would_leak_are_refused():
     assert_same_results(model, plain, padded)
 
 
-@pytest.mark.parametrize("change", ["a rare clamp", "across features", "kept for later"])
-def test_the_trial_frees_each_run_without_a_garbage_collection(change):
+def _only_in_16_bits(module, x):
+    if x.dtype is torch.float32:
+        raise RuntimeError("this kernel takes no float32")
+    return _mlp(module, x, lambda h: h)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [CHANGES["a rare clamp"][1], CHANGES["across features"][1], _stashing, _only_in_16_bits],
+    ids=["split", "no exact cut", "refused in its run", "tried again"],
+)
+def test_the_trial_frees_each_run_without_a_garbage_collection(forward, monkeypatch):
     def activations():
         return {id(t) for t in gc.get_objects() if type(t) is torch.Tensor and t.dim() == 3}
 
+    as_on_a_gpu = [torch.float32, torch.bfloat16]
+    monkeypatch.setattr("tpnorm.hf.parallelize.plan._trial_dtypes", lambda _: as_on_a_gpu)
     model = small()
     mlp = model.model.layers[0].mlp
-    mlp.__class__ = type("Changed", (type(mlp),), {"forward": CHANGES[change][1]})
+    mlp.__class__ = type("Changed", (type(mlp),), {"forward": forward})
     gc.collect()
     gc.disable()
     try:

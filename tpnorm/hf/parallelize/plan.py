@@ -250,20 +250,26 @@ def _plan_with(twin: Twin, ranks: int) -> Plan:
     return planner.plan
 
 
+def _trial_dtypes(device: torch.device) -> list[torch.dtype]:
+    """Some of the kernels that transformers picks on a GPU take no float32."""
+    return [torch.float32, torch.bfloat16] if device.type == "cuda" else [torch.float32]
+
+
 def make_plan(
     model: Any, bases: dict[nn.Module, nn.Module], ranks: int, device: torch.device
 ) -> Plan:
     """Return the plan for `model`, which it leaves as it is, or raise ValueError."""
-    # Some of the kernels that transformers picks on a GPU take no float32.
-    for dtype in (torch.float32, torch.bfloat16)[: 1 + (device.type == "cuda")]:
+    untried = _trial_dtypes(device)
+    while True:
+        dtype = untried.pop(0)
         try:
             with seeded(device):
                 return _plan_with(Twin(model, bases, device, dtype), ranks)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            failure = error
-    raise ValueError(
-        f"parallelize cannot check this {type(model).__name__} on a small batch of input_ids, and "
-        f"so has left it as it was: {failure}"
-    ) from failure
+            if not untried:
+                raise ValueError(
+                    f"parallelize cannot check this {type(model).__name__} on a small batch of "
+                    f"input_ids, and so has left it as it was: {error}"
+                ) from error
