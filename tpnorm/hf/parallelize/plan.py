@@ -251,7 +251,7 @@ def _plan_with(twin: Twin, ranks: int) -> Plan:
 
 
 def _trial_dtypes(device: torch.device) -> list[torch.dtype]:
-    """Some of the kernels that transformers picks on a GPU take no float32."""
+    """Return the dtypes to try in turn. Some of transformers' GPU kernels take no float32."""
     return [torch.float32, torch.bfloat16] if device.type == "cuda" else [torch.float32]
 
 

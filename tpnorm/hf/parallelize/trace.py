@@ -97,7 +97,7 @@ def _state(module: nn.Module) -> list[Any]:
 def _fresh(
     result: Run, own_heads: Callable[[Tensor], Tensor], value: Any, in_mapping: bool = False
 ) -> Any:
-    """Copy an argument from new leaves of autograd's graph, and note them in `result`."""
+    """Copy an argument, cut off from its autograd history, and note its leaves in `result`."""
     if type(value) in (tuple, list):
         return type(value)([_fresh(result, own_heads, entry, in_mapping) for entry in value])
     if isinstance(value, Mapping):
